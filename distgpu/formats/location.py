@@ -1,0 +1,90 @@
+"""Paths and URLs that mean the same on every worker, and that print without credentials."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import fsspec
+from zarr.storage import FsspecStore, LocalStore
+
+_USER_AND_PASSWORD = re.compile(r"(?<=://)[^/:\s]*(:\S*)?@")
+_QUERY = re.compile(r"\?\S+")
+
+
+@dataclass(frozen=True, repr=False)
+class Location:
+    """An absolute local path, or an fsspec URL with its options."""
+
+    url: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str], options: dict[str, Any] | None = None) -> Self:
+        url = os.fspath(path).removeprefix("file://")
+        if "://" in url:
+            return cls(url, dict(options or {}))
+        return cls(str(Path(url).expanduser().resolve()))
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
+
+    def __repr__(self) -> str:
+        return self.url if self.is_local else _redact_urls(self.url)
+
+    def __truediv__(self, name: str) -> Self:
+        # In a chained URL, the path inside the store comes before the first "::".
+        inner, chain, outer = (self.url, "", "") if self.is_local else self.url.partition("::")
+        return replace(self, url=f"{inner.removesuffix('/')}/{name}{chain}{outer}")
+
+    def filesystem(self) -> tuple[fsspec.AbstractFileSystem, str]:
+        """The file system, and this location's path in it."""
+        if self.is_local:
+            return fsspec.filesystem("file"), self.url
+        fs, path = fsspec.url_to_fs(self.url, **self.options)
+        return fs, path.rstrip("/")
+
+    def exists(self) -> bool:
+        fs, path = self.filesystem()
+        return fs.exists(path)
+
+    def store(self, *, read_only: bool) -> LocalStore | FsspecStore:
+        if self.is_local:
+            return LocalStore(self.url, read_only=read_only)
+        return FsspecStore.from_url(self.url, self.options, read_only=read_only)
+
+    def redact(self, text: str) -> str:
+        """Take credentials out of another library's message."""
+        if self.is_local:
+            return text
+        # An option that is also part of the printed URL, such as a host, is no secret.
+        for secret in (value for value in _strings(self.options) if value not in str(self)):
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+        return _redact_urls(text)
+
+    @contextmanager
+    def hiding_credentials(self) -> Iterator[None]:
+        """Restate a failure of the store if it quotes credentials, as HTTP clients do."""
+        try:
+            yield
+        except Exception as error:
+            reason = self.redact(str(error))
+            if reason == str(error):
+                raise
+            raise OSError(f"Cannot access {self}: {type(error).__name__}: {reason}") from None
+
+
+def _redact_urls(text: str) -> str:
+    return _QUERY.sub("", _USER_AND_PASSWORD.sub("", text))
+
+
+def _strings(options: dict[str, Any]) -> Iterator[str]:
+    for value in options.values():
+        if isinstance(value, dict):
+            yield from _strings(value)
+        elif isinstance(value, str):
+            yield value
