@@ -11,8 +11,9 @@ from typing import Any, Self
 import fsspec
 from zarr.storage import FsspecStore, LocalStore
 
-_USER_AND_PASSWORD = re.compile(r"(?<=://)[^/:\s]*(:\S*)?@")
+_USER_AND_PASSWORD = re.compile(r"(://+)[^/:\s]*(:(?!:)\S*)?@")
 _QUERY = re.compile(r"\?\S+")
+_KEPT_ERRORS = (FileNotFoundError, PermissionError, ImportError, MemoryError, ValueError)
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,7 +27,7 @@ class Location:
     def of(cls, path: str | os.PathLike[str], options: dict[str, Any] | None = None) -> Self:
         url = os.fspath(path).removeprefix("file://")
         if "://" in url:
-            return cls(url, dict(options or {}))
+            return cls(re.sub(r"(?<=[^/:])/+$", "", url), dict(options or {}))
         return cls(str(Path(url).expanduser().resolve()))
 
     @property
@@ -68,18 +69,21 @@ class Location:
 
     @contextmanager
     def hiding_credentials(self) -> Iterator[None]:
-        """Restate a failure of the store if it quotes credentials, as HTTP clients do."""
+        """Restate a remote store's errors, which can carry whole URLs and request headers."""
         try:
             yield
         except Exception as error:
-            reason = self.redact(str(error))
-            if reason == str(error):
+            if self.is_local:
                 raise
-            raise OSError(f"Cannot access {self}: {type(error).__name__}: {reason}") from None
+            reason = self.redact(str(error))
+            if str(self) not in reason:
+                reason = f"Cannot access {self}: {type(error).__name__}: {reason}"
+            kind = next((kind for kind in _KEPT_ERRORS if isinstance(error, kind)), OSError)
+            raise kind(reason) from None
 
 
 def _redact_urls(text: str) -> str:
-    return _QUERY.sub("", _USER_AND_PASSWORD.sub("", text))
+    return _QUERY.sub("", _USER_AND_PASSWORD.sub(r"\1", text))
 
 
 def _strings(options: dict[str, Any]) -> Iterator[str]:

@@ -14,7 +14,7 @@ def decode_into(codecs: Sequence[str], encoded: np.ndarray, out: np.ndarray) -> 
     for step, name in reversed(list(enumerate(codecs))):
         codec = numcodecs.get_codec({"id": name})
         # Blosc trusts its header, and would read past the end of a truncated chunk.
-        if name == "blosc" and _integer(encoded[12:16]) != encoded.size:
+        if name == "blosc" and not 16 <= encoded.size == _integer(encoded[12:16]):
             raise ValueError("its length differs from that in its Blosc header")
         # numcodecs silently leaves the end of too long an `out` unwritten.
         if step == 0 and _declared_size(name, encoded) == out.size:

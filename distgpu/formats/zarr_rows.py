@@ -7,6 +7,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import zarr
@@ -90,7 +91,7 @@ class ZarrRows:
         if not (is_fill.any() if has_smaller_chunks else is_fill.all()):
             return False
         other_fill = self.dtype.type(self._fill_value == 0)
-        metadata = replace(self._array.metadata, fill_value=other_fill)
+        metadata: Any = replace(self._array.metadata, fill_value=other_fill)
         probe = zarr.Array(zarr.AsyncArray(metadata, self._array.store_path))
         return not np.array_equal(probe[region], values, equal_nan=True)
 

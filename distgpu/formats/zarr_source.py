@@ -70,6 +70,9 @@ def rows_of(array: zarr.Array, location: Location, *, fill_missing: bool) -> Sou
     """The fastest source that can read an array."""
     if array.dtype.kind not in NUMERIC_KINDS:
         raise ValueError(f"{location} holds {array.dtype} values. Store floats or integers.")
+    codecs = (*array.filters, *array.compressors)
+    if any(getattr(codec, "codec_id", None) == "pickle" for codec in codecs):
+        raise ValueError(f"{location} holds pickles, which can run code. Store plain numbers.")
     if location.is_local and (layout := common_layout(array)):
         return LocalZarrRows(array, location, layout, fill_missing=fill_missing)
     return ZarrRows(array, location, fill_missing=fill_missing)
