@@ -1,0 +1,35 @@
+"""Exact, repeatable vector clustering on one GPU or a Dask cluster of them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distgpu.distances.nearest import nearest
+    from distgpu.kmeans.estimator import KMeans
+    from distgpu.loading import load
+    from distgpu.runtime.dataset import Dataset, open
+    from distgpu.workflow import run
+
+__version__ = "0.1.0"
+__all__ = ["Dataset", "KMeans", "load", "nearest", "open", "run"]
+
+# Each name is imported when it is first used, so that the command line starts at once.
+_MODULES = {
+    "Dataset": "runtime.dataset",
+    "KMeans": "kmeans.estimator",
+    "load": "loading",
+    "nearest": "distances.nearest",
+    "open": "runtime.dataset",
+    "run": "workflow",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'distgpu' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"distgpu.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

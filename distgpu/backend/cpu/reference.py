@@ -1,0 +1,128 @@
+"""The reference distance, which defines what is nearest."""
+
+import numpy as np
+
+from distgpu.backend.cpu.device import blocks, compiled, side_by_side
+from distgpu.backend.metrics import Metric
+from distgpu.backend.precision import Precision, sum_lanes
+from distgpu.backend.protocol import NonFiniteError, Rows
+
+
+@compiled(inline="always")
+def _tree_sum(
+    x: np.ndarray, y: np.ndarray, boost: float, product: bool, scratch: np.ndarray
+) -> float:
+    """Deal the terms to lanes with Kahan's compensation, then add neighbours until one is left."""
+    scratch[:] = 0
+    totals, carries = scratch[0], scratch[1]
+    lanes = len(totals)
+    for start in range(0, len(x), lanes):
+        xs, ys = x[start : start + lanes], y[start : start + lanes]
+        for lane in range(len(xs)):
+            difference = (xs[lane] - ys[lane]) * boost
+            term = (xs[lane] * ys[lane] if product else difference * difference) - carries[lane]
+            total = totals[lane] + term
+            carries[lane] = (total - totals[lane]) - term
+            totals[lane] = total
+    while lanes > 1:
+        lanes //= 2
+        for lane in range(lanes):
+            carries[lane] = totals[2 * lane] + totals[2 * lane + 1]
+        totals, carries = carries, totals
+    return totals[0]
+
+
+@compiled
+def _sum_pairs(
+    x: np.ndarray,
+    y: np.ndarray,
+    x_ids: np.ndarray,
+    y_ids: np.ndarray,
+    boosts: np.ndarray,
+    product: bool,
+    lanes: int,
+) -> np.ndarray:
+    sums = np.empty(len(x_ids), x.dtype)
+    scratch = np.empty((2, lanes), x.dtype)
+    for pair in range(len(sums)):
+        sums[pair] = _tree_sum(x[x_ids[pair]], y[y_ids[pair]], boosts[pair], product, scratch)
+    return sums
+
+
+def _boosted_sums(
+    rows: Rows, centres: Rows, row_ids: np.ndarray, centre_ids: np.ndarray, product: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair's sum, and the power of two that kept its squares from under- or overflow."""
+    precision, lanes = rows.precision, sum_lanes(rows.values.shape[1])
+    boosts = np.ones(len(row_ids), precision.dtype)
+    sums = _sum_pairs(rows.values, centres.values, row_ids, centre_ids, boosts, product, lanes)
+    if not product:
+        boosts[sums < precision.tiny] = precision.boost
+        boosts[~(sums < precision.largest)] = 1 / precision.boost
+        again = np.flatnonzero(boosts != 1)
+        sums[again] = _sum_pairs(
+            rows.values,
+            centres.values,
+            row_ids[again],
+            centre_ids[again],
+            boosts[again],
+            False,
+            lanes,
+        )
+    return sums, boosts
+
+
+def reference(
+    rows: Rows, centres: Rows, row_ids: np.ndarray, centre_ids: np.ndarray, metric: Metric
+) -> np.ndarray:
+    """The distance of each listed pair."""
+    sums, boosts = _boosted_sums(rows, centres, row_ids, centre_ids, metric.product)
+    if metric.product:
+        return sums
+    sums[np.isnan(sums)] = np.inf  # a difference overflowed
+    if rows.units is not None and centres.units is not None:
+        blank = (rows.units[row_ids, 1] == 0) | (centres.units[centre_ids, 1] == 0)
+        sums[blank], boosts[blank] = 2, 1
+    with np.errstate(over="ignore", under="ignore"):
+        return np.sqrt(sums) / boosts if metric.root else sums * metric.factor / boosts / boosts
+
+
+def prepare(values: np.ndarray, metric: Metric, precision: Precision) -> Rows:
+    rows = Rows(values.astype(precision.dtype, copy=False), precision)
+    if not metric.unit_rows:
+        return rows
+    origin = Rows(np.zeros_like(rows.values[:1]), precision)
+    scaled, units = np.empty_like(rows.values), np.ones((len(values), 2), precision.dtype)
+
+    def scale(start: int, stop: int) -> None:
+        ids = np.arange(start, stop)
+        sums, boosts = _boosted_sums(rows, origin, ids, np.zeros_like(ids), product=False)
+        if not np.isfinite(sums).all():
+            raise NonFiniteError
+        inverses = np.divide(1, np.sqrt(sums), out=np.zeros_like(sums), where=sums > 0)
+        scaled[start:stop] = rows.values[start:stop] * boosts[:, None] * inverses[:, None]
+        units[start:stop, 1] = sums > 0
+
+    side_by_side(scale, blocks(*values.shape))
+    return Rows(scaled, precision, units)
+
+
+def pair_distances(
+    rows: Rows, centres: Rows, labels: np.ndarray | None, metric: Metric
+) -> np.ndarray:
+    def measure(start: int, stop: int) -> np.ndarray:
+        ids = np.arange(start, stop)
+        return reference(rows, centres, ids, ids if labels is None else labels[ids], metric)
+
+    return np.concatenate(side_by_side(measure, blocks(*rows.values.shape)))
+
+
+def matrix(rows: Rows, centres: Rows, metric: Metric) -> np.ndarray:
+    out = np.empty((len(rows.values), len(centres.values)), rows.precision.dtype)
+
+    def measure(start: int, stop: int) -> None:
+        row_ids, centre_ids = np.divmod(np.arange(start, stop), out.shape[1])
+        out.ravel()[start:stop] = reference(rows, centres, row_ids, centre_ids, metric)
+
+    side_by_side(measure, blocks(out.size, rows.values.shape[1]))
+    return out

@@ -1,0 +1,122 @@
+"""The block operations that a backend provides. The CPU's are the readable definitions."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from distgpu.backend.metrics import Metric
+from distgpu.backend.precision import Precision
+
+Array: TypeAlias = Any
+"""A NumPy array on the CPU backend, and a CuPy array on the GPU backend."""
+
+Read: TypeAlias = Callable[[int, int, np.ndarray], None]
+"""Fills a host array with the rows from a start to a stop."""
+
+cpu_threads: ContextVar[int | None] = ContextVar("cpu_threads", default=None)
+"""How many threads the CPU backend may use. With None, as many as BLAS would."""
+
+MOVE_LABEL_SHIFT = 41
+"""A move is one int64: label << 41 | row << 1 | 1 if the row leaves that cluster."""
+
+MAX_CLUSTERS = 1 << (63 - MOVE_LABEL_SHIFT)
+
+
+class NonFiniteError(ValueError):
+    """An operation met NaN or infinity. Its caller knows where the rows came from."""
+
+
+class Rows(NamedTuple):
+    """Rows as a metric sees them."""
+
+    values: Array
+    precision: Precision
+    units: Array | None = None
+    """Two factors a row that scale it to length 1, the second 0 for an all-zero row."""
+
+    def take(self, ids: Array) -> "Rows":
+        units = None if self.units is None else self.units[ids]
+        return Rows(self.values[ids], self.precision, units)
+
+    def dense(self) -> Array:
+        values = self.values.astype(self.precision.dtype, copy=False)
+        return values if self.units is None else values * self.units[:, :1] * self.units[:, 1:]
+
+
+class Drift(NamedTuple):
+    """How far centres have moved since a tracker last saw them, as Euclidean distances."""
+
+    distances: Array
+    movers: Array
+    """The ids of the centres that moved most. They are scored again; the rest are bounded."""
+    rest: Array
+    """The longest distance among the rest, in an array of one."""
+
+
+class Tracker(Protocol):
+    """Follows each row's nearest centre as centres move, skipping rows that provably stay."""
+
+    def assign(self, centres: Rows, drift: Drift | None) -> Array:
+        """Return the labels that `nearest` would, as a new array. No drift, no skipping."""
+
+
+class Backend(Protocol):
+    """Labels and row ids are int64. Arrays are C-contiguous and on the backend's device."""
+
+    @property
+    def xp(self) -> ModuleType:
+        """NumPy or CuPy, for the array code that is written once."""
+
+    def device_name(self) -> str: ...
+
+    def device_memory(self) -> int: ...
+
+    def asarray(self, array: Any) -> Array:
+        """Bring a host or device array here, copying only if need be."""
+
+    def fill(self, out: Array, pieces: Sequence[tuple[int, int]], read: Read) -> None:
+        """Read consecutive ranges of rows, side by side, into `out`."""
+
+    def prepare(self, values: Array, metric: Metric, precision: Precision) -> Rows: ...
+
+    def pair_distances(
+        self, rows: Rows, centres: Rows, labels: Array | None, metric: Metric
+    ) -> Array:
+        """The reference distance from row i to centre `labels[i]`, or with None to centre i."""
+
+    def matrix(self, rows: Rows, centres: Rows, metric: Metric) -> Array:
+        """The reference distance from every row to every centre."""
+
+    def nearest(
+        self, rows: Rows, centres: Rows, metric: Metric, method: str
+    ) -> tuple[Array, Array]:
+        """Each row's best reference distance, and the lowest centre that has it."""
+
+    def track(self, rows: Rows, metric: Metric) -> Tracker: ...
+
+    def extent(self, rows: Rows, weights: Array | None) -> Array:
+        """Each weighted column's largest magnitude and its finest bit, as two rows."""
+
+    def list_moves(self, labels: Array, previous: Array | None, n_clusters: int) -> Array:
+        """A leaving and a joining move for each row that changed its label, sorted by label."""
+
+    def accumulate(
+        self,
+        sums: Array,
+        sizes: Array | None,
+        rows: Rows,
+        weights: Array | None,
+        anchors: Array,
+        moves: Array | None,
+    ) -> None:
+        """Apply moves to fixed-point `sums` (limb, cluster, column), and count them in `sizes`.
+
+        `anchors` come from a `Grid`. With no moves, every row joins cluster 0.
+        """
+
+
+def to_host(array: Any) -> np.ndarray:
+    return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)

@@ -1,0 +1,68 @@
+"""Each row's exact nearest neighbour."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from distgpu.backend.metrics import METRICS
+from distgpu.backend.precision import precision_for
+from distgpu.backend.protocol import Array, NonFiniteError
+from distgpu.runtime.inputs import Origin, as_input
+from distgpu.runtime.placement import Work, open_table
+from distgpu.runtime.shard import Shard
+
+METHODS = ("auto", "fused", "split")
+
+
+def nearest(X: Any, Y: Any, metric: str = "euclidean", method: str = "auto") -> tuple[Any, Any]:
+    """Find the nearest row of `Y` for each row of `X`, exactly. The lower index wins a tie.
+
+    Parameters
+    ----------
+    X : array, Dataset or path of shape (n, d)
+    Y : array, Dataset or path of shape (m, d)
+        Every worker gets a copy.
+    metric : {"euclidean", "sqeuclidean", "cosine", "inner_product"}
+        With "inner_product", the largest product is the nearest, and is what is returned.
+    method : {"auto", "fused", "split"}
+        On a GPU, one kernel, or a library product and then a reduction. The answer is the same.
+
+    Returns
+    -------
+    distances : float32 or float64 array of shape (n,)
+    indices : int64 array of shape (n,)
+        NumPy for a NumPy `X`, CuPy for a device array, and Dask arrays for the rest.
+
+    Examples
+    --------
+    >>> nearest([[0.0, 0.0], [9.0, 4.0]], [[0.0, 1.0], [6.0, 0.0]])
+    (array([1., 5.]), array([0, 1]))
+    """
+    require_choice("metric", metric, METRICS)
+    require_choice("method", method, METHODS)
+    rows, others = as_input(X, "X"), as_input(Y, "Y")
+    if rows.shape[1] != others.shape[1]:
+        raise ValueError(
+            f"X has {rows.shape[1]} columns and Y has {others.shape[1]}. They must be as wide."
+        )
+    precision = precision_for(rows.dtype, others.dtype)
+    centres = others.in_memory()
+    with open_table(rows, METRICS[metric], precision, Work(len(centres))) as table:
+        dtypes = (precision.dtype, np.int64)
+        return table.map(nearest_in_shard, dtypes, table.put(centres), others.origin(), method)
+
+
+def nearest_in_shard(
+    shard: Shard, centres: Array, origin: Origin, method: str
+) -> tuple[Array, Array]:
+    try:
+        return shard.backend.nearest(shard.rows, shard.prepare(centres), shard.job.metric, method)
+    except NonFiniteError:
+        origin.require_finite(shard.backend, centres)
+        raise
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""Exact k-means: seeding, Lloyd's rounds, and the estimator over them."""

@@ -1,0 +1,301 @@
+"""`KMeans`: parameters, checks, results and saving, over `lloyd`."""
+
+import math
+import os
+import warnings
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    ClusterMixin,
+    TransformerMixin,
+)
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+
+from distgpu.backend.metrics import METRICS
+from distgpu.backend.precision import Precision, precision_for
+from distgpu.backend.protocol import MAX_CLUSTERS, Array, to_host
+from distgpu.distances.nearest import require_choice
+from distgpu.kmeans.assignment import label_rows
+from distgpu.kmeans.lloyd import Options, fit_kmeans, inertia
+from distgpu.kmeans.sums import weight_exponent
+from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.inputs import Input, as_input, is_dask
+from distgpu.runtime.placement import Work, open_table
+from distgpu.runtime.results import map_matrix, write_arrays
+from distgpu.runtime.shard import Shard
+from distgpu.runtime.table import Table
+
+if TYPE_CHECKING:
+    from distgpu.formats.saved import SavedResult
+
+SEEDINGS = ("k-means++", "random")
+PER_ROW = ("labels", "distances")
+TYPICAL_ROUNDS = 30
+
+
+class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
+    """K-means with exact assignments and exact sums, on a CPU, a GPU or a Dask cluster.
+
+    The same data, parameters and seed give the same bits, on any number of workers.
+
+    Parameters
+    ----------
+    n_clusters : int
+    metric : {"euclidean", "cosine"}
+        With "cosine" the rows and the centres count as unit vectors: spherical k-means.
+    init : {"k-means++", "random"}, or array, Dataset or path of shape (n_clusters, d)
+    n_init : int or "auto"
+        How many seedings to fit, keeping the lowest inertia. "auto" is 10 for "random", else 1.
+    max_iter : int
+    tol : float
+        Stop when the centres' squared moves add up to no more than this share of the columns'
+        mean variance.
+    balanced : bool
+        Split large clusters with the centres of small ones, aiming for none over twice the mean.
+    random_state : int, numpy.random.RandomState or None
+
+    Attributes
+    ----------
+    cluster_centers_ : ndarray of shape (n_clusters, d)
+    cluster_sizes_ : ndarray of shape (n_clusters,)
+    labels_, distances_ : arrays of shape (n,)
+        Each row's nearest centre and its distance to it: NumPy for a NumPy `X`, CuPy for a
+        device array, and Dask arrays for the rest.
+    inertia_ : float
+        The weighted sum of the squared Euclidean distances, or of the cosine distances.
+    n_iter_ : int
+
+    Examples
+    --------
+    >>> model = KMeans(2, init=[[0.0], [5.0]]).fit([[0.0], [2.0], [10.0], [12.0]])
+    >>> model.labels_.tolist(), model.cluster_centers_.tolist(), model.inertia_
+    ([0, 0, 1, 1], [[1.0], [11.0]], 4.0)
+    """
+
+    saved_kind = "kmeans"
+    labels_: Any
+    distances_: Any
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        metric: str = "euclidean",
+        init: Any = "k-means++",
+        n_init: int | str = 1,
+        max_iter: int = 100,
+        tol: float = 1e-4,
+        balanced: bool = False,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.metric = metric
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.balanced = balanced
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
+        """Cluster the rows of `X`, an array, Dataset or path of shape (n, d)."""
+        self.check_parameters()
+        rows = as_input(X, "X")
+        precision = precision_for(rows.dtype)
+        options, weights = self._options(rows, precision), _as_weights(sample_weight, rows)
+        work = Work(options.n_clusters, min(options.max_iter, TYPICAL_ROUNDS) * options.n_init)
+        with open_table(rows, METRICS[self.metric], precision, work, weights) as table:
+            fit = table.drive(fit_kmeans, options)
+            per_row = _label(table, fit.centres)
+        self._check_columns(X, rows, reset=True)
+        self.labels_, self.distances_ = per_row
+        self.cluster_centers_, self.inertia_, self.cluster_sizes_, self.n_iter_ = fit
+        self._warn_of_empty_clusters()
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """Each row's nearest centre."""
+        with self._open(self._fitted_input(X)) as table:
+            return _label(table, self.cluster_centers_)[0]
+
+    def transform(self, X: Any) -> Any:
+        """Each row's distance to each centre. For lazy input, a lazy Dask array."""
+        rows, centres = self._fitted_input(X), self.cluster_centers_
+        precision = precision_for(rows.dtype, centres.dtype)
+        return map_matrix(_to_centres, rows, METRICS[self.metric], precision, centres)
+
+    def score(self, X: Any, y: None = None, sample_weight: Any = None) -> float:
+        """The inertia of `X` under these centres, negated so that higher is better."""
+        rows = self._fitted_input(X)
+        with self._open(rows, _as_weights(sample_weight, rows)) as table:
+            return -inertia(table, table.put(self.cluster_centers_), weight_exponent(table))
+
+    def save(
+        self, path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
+    ) -> None:
+        """Write the model, its labels and its distances as one Zarr group, whole or not at all."""
+        from distgpu.formats.saved import read_result, write_result
+
+        check_is_fitted(self)
+        arrays = {
+            name: getattr(self, f"{name}_")
+            for name in ("cluster_centers", "cluster_sizes", *PER_ROW)
+        }
+        parameters = self.get_params()
+        if not _is_seeding(self.init):
+            arrays["init"] = to_host(as_input(parameters.pop("init"), "init").in_memory())
+        if not isinstance(self.random_state, Integral):
+            parameters["random_state"] = None
+        values = {"inertia": self.inertia_, "n_iter": self.n_iter_}
+        if hasattr(self, "feature_names_in_"):
+            values["feature_names"] = self.feature_names_in_.tolist()
+        with write_result(
+            path, self.saved_kind, parameters, values, storage_options=storage_options
+        ) as writer:
+            write_arrays(writer, arrays)
+        if is_dask(self.labels_):
+            self._read_rows_from(read_result(path, storage_options=storage_options))
+
+    @classmethod
+    def from_saved(cls, saved: "SavedResult") -> Self:
+        model = cls(**saved.parameters)
+        if "init" in saved.names:
+            model.init = saved.array("init")
+        model.cluster_centers_ = saved.array("cluster_centers")
+        model.cluster_sizes_ = saved.array("cluster_sizes")
+        model.inertia_, model.n_iter_ = saved.values["inertia"], saved.values["n_iter"]
+        model.n_features_in_ = model.cluster_centers_.shape[1]
+        if "feature_names" in saved.values:
+            model.feature_names_in_ = np.array(saved.values["feature_names"], dtype=object)
+        model._read_rows_from(saved)
+        return model
+
+    def _read_rows_from(self, saved: "SavedResult") -> None:
+        self.labels_, self.distances_ = (Dataset(saved.source(name)).to_dask() for name in PER_ROW)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Dask array lives only as long as its cluster or its files, and a pickle may not."""
+        state = super().__getstate__()
+        lazy = {name for name in ("labels_", "distances_") if is_dask(state.get(name))}
+        return state | {name: as_input(state[name], name, ndim=1).in_memory() for name in lazy}
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.cluster_centers_)
+
+    def check_parameters(self) -> None:
+        """Raise ValueError now for a parameter that no data could make right."""
+        require_choice("metric", self.metric, ("euclidean", "cosine"))
+        _require_integer("n_clusters", self.n_clusters, 1, MAX_CLUSTERS)
+        _require_integer("max_iter", self.max_iter, 1)
+        if self.n_init != "auto":
+            _require_integer("n_init", self.n_init, 1)
+        if not isinstance(self.random_state, np.random.RandomState | None):
+            _require_integer("random_state", self.random_state, 0)
+        if isinstance(self.tol, bool) or not (
+            isinstance(self.tol, Real) and 0 <= self.tol < math.inf
+        ):
+            raise ValueError(f"tol must be a number of 0 or more, not {self.tol!r}.")
+        if not isinstance(self.balanced, bool | np.bool_):
+            raise ValueError(f"balanced must be true or false, not {self.balanced!r}.")
+        if callable(self.init) or self.init is None:
+            raise ValueError(f"init must be {', '.join(SEEDINGS)} or centres, not {self.init!r}.")
+
+    def _options(self, rows: Input, precision: Precision) -> Options:
+        if self.n_clusters > rows.shape[0]:
+            raise ValueError(
+                f"n_clusters={self.n_clusters} is more than the rows of X (n_samples="
+                f"{rows.shape[0]}). Ask for at most as many clusters as rows."
+            )
+        if _is_seeding(self.init):
+            init = self.init
+            n_init = (10 if init == "random" else 1) if self.n_init == "auto" else int(self.n_init)
+        else:
+            init, n_init = self._given_centres(rows, precision), 1
+        seed = self.random_state
+        if not isinstance(seed, Integral):
+            seed = check_random_state(seed).randint(2**31)
+        return Options(
+            int(self.n_clusters), init, n_init, self.max_iter, self.tol, self.balanced, int(seed)
+        )
+
+    def _given_centres(self, rows: Input, precision: Precision) -> np.ndarray:
+        try:
+            given = as_input(self.init, "init")
+        except FileNotFoundError as error:
+            raise ValueError(f"init must be {', '.join(SEEDINGS)} or centres: {error}") from None
+        if given.shape != (shape := (self.n_clusters, rows.shape[1])):
+            raise ValueError(f"init has shape {given.shape}, but n_clusters and X need {shape}.")
+        with np.errstate(over="ignore"):
+            centres = np.array(to_host(given.in_memory()), precision.dtype, order="C")
+        if not (finite := np.isfinite(centres).all(axis=1)).all():
+            given.origin().refuse(int(finite.argmin()), "NaN or infinity")
+        return centres
+
+    def _check_columns(self, X: Any, rows: Input, reset: bool) -> None:
+        named = X if hasattr(X, "columns") else rows.data
+        validate_data(self, named, reset=reset, skip_check_array=True)
+
+    def _fitted_input(self, X: Any) -> Input:
+        check_is_fitted(self)
+        rows = as_input(X, "X")
+        self._check_columns(X, rows, reset=False)
+        return rows
+
+    def _open(self, rows: Input, weights: Input | None = None) -> Table:
+        centres = self.cluster_centers_
+        precision = precision_for(rows.dtype, centres.dtype)
+        return open_table(rows, METRICS[self.metric], precision, Work(len(centres)), weights)
+
+    def _warn_of_empty_clusters(self) -> None:
+        filled = np.count_nonzero(self.cluster_sizes_)
+        if filled < self.n_clusters:
+            cause = (
+                f"X has only {filled} distinct rows"
+                if self.inertia_ == 0
+                else "X may have many equal rows, or max_iter may be too low"
+            )
+            message = f"Only {filled} of {self.n_clusters} clusters have rows: {cause}."
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+
+def _is_seeding(init: Any) -> bool:
+    return isinstance(init, str) and init in SEEDINGS
+
+
+def _require_integer(name: str, value: Any, least: int, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= value <= most):
+        allowed = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
+
+
+def _as_weights(sample_weight: Any, rows: Input) -> Input | None:
+    if sample_weight is None:
+        return None
+    if isinstance(sample_weight, Real):
+        sample_weight = np.broadcast_to(float(sample_weight), rows.shape[0])
+    weights = as_input(sample_weight, "sample_weight", ndim=1)
+    if weights.shape[0] != rows.shape[0]:
+        raise ValueError(
+            f"sample_weight has {weights.shape[0]} values, but X has {rows.shape[0]} rows. "
+            "Give one weight for each row."
+        )
+    return weights
+
+
+def _label(table: Table, centres: np.ndarray) -> tuple[Any, ...]:
+    return table.map(label_rows, (np.int32, table.job.precision.dtype), table.put(centres))
+
+
+def _to_centres(shard: Shard, centres: Array) -> Array:
+    shard.origin.require_finite(shard.backend, shard.rows.values)
+    return shard.backend.matrix(shard.rows, shard.prepare(centres), shard.job.metric)

@@ -1,0 +1,122 @@
+"""The first centres: given, drawn at random, or by greedy k-means++ on a sample."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from distgpu.backend.metrics import EUCLIDEAN
+from distgpu.backend.protocol import Array, Backend, Rows, to_host
+from distgpu.kmeans.sums import scaled_weights
+from distgpu.runtime.shard import Job, Shard
+from distgpu.runtime.table import Handle, Table
+
+BATCHES = 12
+MAX_BATCH = 4096
+SAMPLE_ROWS_A_CENTRE, MIN_SAMPLE, LARGE_SAMPLE = 16, 1 << 15, 1 << 22
+
+
+def seed_centres(
+    table: Table,
+    init: str | np.ndarray,
+    count: int,
+    weight_exponent: int,
+    random: np.random.Generator,
+) -> Handle:
+    if isinstance(init, np.ndarray):
+        return table.apply(_as_centres, table.job, init)
+    if init == "random":
+        return table.take(_sample(table, count, weight_exponent, random)[0])
+    size = max(MIN_SAMPLE, min(SAMPLE_ROWS_A_CENTRE * count, LARGE_SAMPLE), 2 * count)
+    ids, weights = _sample(table, min(size, table.n_rows), weight_exponent, random)
+    seed = int(random.integers(1 << 63))
+    return table.apply(_plus_plus, table.job, table.take(ids), weights, count, seed)
+
+
+def _as_centres(backend: Backend, job: Job, given: np.ndarray) -> Array:
+    return backend.prepare(backend.asarray(given), job.metric, job.precision).dense()
+
+
+class Race(NamedTuple):
+    """Each row arrives after an exponential wait at the rate of its weight."""
+
+    times: np.ndarray
+    ids: np.ndarray
+    weights: np.ndarray
+
+    def first(self, count: int) -> "Race":
+        last = min(count, len(self.times)) - 1
+        early = np.flatnonzero(self.times <= np.partition(self.times, last)[last])
+        order = early[np.argsort(self.times[early], kind="stable")[:count]]
+        return Race(*(field[order] for field in self))
+
+
+def _sample(
+    table: Table, size: int, weight_exponent: int, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Ascending row numbers, drawn by weight without repeats, and the weight each stands for."""
+    if not table.weighted:
+        return np.sort(random.choice(table.n_rows, size, replace=False)), np.ones(size)
+
+    def merge(backend: Backend, parts: Sequence[Race]) -> Race:
+        return Race(*map(np.concatenate, zip(*parts, strict=True))).first(size + 1)
+
+    seed = int(random.integers(1 << 63))
+    race = Race(*table.fetch(tuple, table.fold(_race, merge, size + 1, weight_exponent, seed)))
+    order = np.argsort(race.ids[:size])
+    ids, weights = race.ids[order], race.weights[order]
+    if len(race.times) > size and race.times[size] < np.inf:
+        weights /= -np.expm1(-weights * race.times[size])  # the chance of arriving in time
+    return ids, weights
+
+
+def _race(shard: Shard, count: int, weight_exponent: int, seed: int) -> Race:
+    weights = to_host(scaled_weights(shard, weight_exponent)).astype(float)
+    uniform = np.random.Generator(np.random.PCG64(seed).advance(shard.start)).random(len(shard))
+    with np.errstate(divide="ignore", over="ignore"):
+        times = -np.log(uniform) / weights
+    return Race(times, np.arange(len(shard)) + shard.start, weights).first(count)
+
+
+def _plus_plus(
+    backend: Backend, job: Job, values: Array, weights: np.ndarray, count: int, seed: int
+) -> Array:
+    """Draw candidates by squared distance, and keep those that lower the cost most, in batches."""
+    random, sample = np.random.default_rng(seed), Rows(values, job.precision)
+
+    def take(ids: np.ndarray) -> Rows:
+        return sample.take(backend.asarray(ids))
+
+    def nearest(ids: np.ndarray) -> tuple[np.ndarray, Array]:
+        distances, labels = backend.nearest(sample, take(ids), EUCLIDEAN, "fused")
+        return np.minimum(to_host(distances), job.precision.largest, dtype=float), labels
+
+    def draw(shares: np.ndarray, size: int) -> np.ndarray:
+        cumulative = np.cumsum(shares)
+        return np.unique(np.searchsorted(cumulative, (1 - random.random(size)) * cumulative[-1]))
+
+    if job.metric.unit_rows:
+        weights = weights * to_host(values.any(axis=1))  # an all-zero row has no direction
+    chosen = draw(weights, 1)
+    gaps, trials = nearest(chosen)[0] * (weights > 0), 2 + int(math.log(count))
+    while len(chosen) < count and (unit := gaps.max()) > 0:
+        size = min(math.ceil(count / BATCHES), MAX_BATCH, count - len(chosen))
+        costs = np.square(gaps / unit)
+        candidates = draw(weights * costs, size * trials)
+        distances, labels = nearest(candidates)
+        gains = weights * (costs - np.square(np.minimum(distances, gaps) / unit))
+        ranking = np.argsort(-np.bincount(to_host(labels), gains, len(candidates)), kind="stable")
+        best = candidates[ranking[:size]]
+        best = best[_apart(backend, take(best), gaps[best])]
+        chosen, gaps = np.append(chosen, best), np.minimum(gaps, nearest(best)[0])
+
+    # Fewer distinct rows than centres: the rest repeat the first, and so win no row.
+    return take(np.append(chosen, np.repeat(chosen[0], count - len(chosen)))).values
+
+
+def _apart(backend: Backend, ranked: Rows, gaps: np.ndarray) -> np.ndarray:
+    """Whether each candidate keeps half its cost once the better ones are centres."""
+    reach = backend.asarray((gaps * 0.5**0.5).astype(ranked.precision.dtype)[:, None])
+    close = backend.matrix(ranked, ranked, EUCLIDEAN) <= reach
+    return to_host(close.argmax(axis=1)) == np.arange(len(gaps))

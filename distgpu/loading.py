@@ -1,0 +1,20 @@
+"""Open any saved result."""
+
+import os
+from typing import Any
+
+from distgpu.formats.saved import read_result
+from distgpu.kmeans.estimator import KMeans
+
+_READERS = {KMeans.saved_kind: KMeans.from_saved}
+
+
+def load(path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None) -> Any:
+    """Open what `save` wrote. Per-row arrays stay in storage, as Dask arrays."""
+    saved = read_result(path, storage_options=storage_options)
+    if saved.kind not in _READERS:
+        raise ValueError(
+            f"{saved!r} is not a model. Open one of its arrays ({', '.join(saved.names)}) "
+            "with distgpu.open or Zarr."
+        )
+    return _READERS[saved.kind](saved)

@@ -1,0 +1,1 @@
+"""All that knows Dask: datasets, tables of shards, placement and progress."""

@@ -1,0 +1,80 @@
+"""Rows that stay in storage until a worker needs them."""
+
+import os
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from distgpu.backend.protocol import Array, Backend
+from distgpu.backend.select import get_backend
+from distgpu.formats.source import Source
+
+LAZY_CHUNK_BYTES = 64 << 20
+
+
+class Dataset:
+    """A lazy run of stored rows, made by `distgpu.open`. A slice of it is another Dataset."""
+
+    def __init__(self, source: Source, rows: range | None = None) -> None:
+        self._source = source
+        self._rows = range(source.shape[0]) if rows is None else rows
+        self.shape = (len(self._rows), *source.shape[1:])
+        self.ndim = len(self.shape)
+        self.dtype = source.dtype
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.shape} {self.dtype} from {self._source!r}>"
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, rows: slice) -> "Dataset":
+        if not isinstance(rows, slice) or rows.step not in (None, 1):
+            raise ValueError(f"A Dataset takes a slice of consecutive rows, not {rows!r}.")
+        return Dataset(self._source, self._rows[rows])
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.read(get_backend("cpu")), dtype)
+
+    def locate(self, row: int) -> str:
+        """Name the file that holds a row."""
+        return self._source.locate(self._rows[row])
+
+    def read(self, backend: Backend) -> Array:
+        """Bring all the rows to a backend's device."""
+        out = backend.xp.empty(self.shape, self.dtype)
+        if out.size:
+            pieces = self._source.pieces(self._rows.start, self._rows.stop)
+            backend.fill(out, pieces, self._source.read)
+        return out
+
+    def to_dask(self, chunk_rows: int | None = None) -> Any:
+        """The rows as a Dask array of NumPy chunks."""
+        import dask.array as da
+
+        sizes = (chunk_rows or "auto", *self.shape[1:])
+        chunks = da.core.normalize_chunks(sizes, self.shape, LAZY_CHUNK_BYTES, self.dtype)
+        meta = np.empty((0,) * self.ndim, self.dtype)
+        return da.map_blocks(self._read_chunk, chunks=chunks, dtype=self.dtype, meta=meta)
+
+    def _read_chunk(self, block_info: Any) -> np.ndarray:
+        start, stop = block_info[None]["array-location"][0]
+        out = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        self._source.read(self._rows.start + start, self._rows.start + stop, out)
+        return out
+
+
+def open(
+    path: str | os.PathLike[str] | Any,
+    *,
+    storage_options: dict[str, Any] | None = None,
+    missing_chunks: Literal["error", "fill"] = "error",
+) -> Dataset:
+    """Open a Zarr array, by path, URL or as an object, without reading its rows.
+
+    A chunk with no file is an error, unless `missing_chunks="fill"` reads it as fill values.
+    """
+    from distgpu.formats.zarr_source import open_zarr
+
+    return Dataset(open_zarr(path, storage_options=storage_options, missing_chunks=missing_chunks))

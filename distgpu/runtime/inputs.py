@@ -1,0 +1,176 @@
+"""Turn whatever a user passes as rows into one of a few forms, or say what is wrong with it."""
+
+import os
+import sys
+from enum import Enum, auto
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distgpu.backend.precision import MAX_WIDTH, STORED_TYPES
+from distgpu.backend.protocol import Array, Backend, to_host
+from distgpu.runtime.dataset import Dataset, open
+
+_DLPACK_CUDA_DEVICES = (2, 13)  # device and managed memory
+_SCAN_VALUES = 1 << 24
+
+
+class Home(Enum):
+    """Where an input lives, which is also where its per-row results go."""
+
+    HOST = auto()
+    DEVICE = auto()
+    LAZY = auto()
+
+
+class Origin(NamedTuple):
+    """Where some rows came from, for error messages."""
+
+    name: str
+    dataset: Dataset | None = None
+    first_row: int = 0
+
+    def require_finite(self, backend: Backend, values: Array) -> None:
+        xp, step = backend.xp, max(1, _SCAN_VALUES * len(values) // values.size)
+        for start in range(0, len(values), step):
+            block = values[start : start + step]
+            finite = xp.isfinite(block if block.itemsize >= 4 else block.astype(np.float32))
+            if not finite.all():
+                first = int(finite.reshape(len(block), -1).all(axis=1).argmin())
+                self.refuse(start + first, "NaN or infinity")
+
+    def refuse(self, row: int, fault: str) -> None:
+        row += self.first_row
+        file = "" if self.dataset is None else f" ({self.dataset.locate(row)})"
+        raise ValueError(
+            f"{self.name} has {fault} in row {row:,}{file}. Mend that row or leave it out."
+        ) from None
+
+
+class Input(NamedTuple):
+    """A NumPy, CuPy or Dask array, or a Dataset, with the name of its parameter."""
+
+    name: str
+    data: Any
+    home: Home
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return stored_type(self.data.dtype)
+
+    def origin(self, first_row: int = 0) -> Origin:
+        return Origin(self.name, self.data if isinstance(self.data, Dataset) else None, first_row)
+
+    def in_memory(self) -> Array:
+        """All the rows, as a NumPy or CuPy array: for inputs of a model's size."""
+        if is_dask(self.data):
+            return self.data.compute(scheduler=None if current_client() else "threads")
+        return np.asarray(self.data) if self.home is Home.LAZY else self.data
+
+    def like(self, result: Array) -> Any:
+        """A per-row result in the form that suits this input."""
+        if self.home is Home.DEVICE:
+            return import_module("cupy").asarray(result)
+        if self.home is Home.HOST:
+            return to_host(result)
+        return import_module("dask.array").from_array(to_host(result), name=False)
+
+
+def stored_type(dtype: np.dtype) -> np.dtype:
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+    return native if native in STORED_TYPES else np.dtype(np.float64)
+
+
+def load(data: Any, backend: Backend) -> Array:
+    """Bring an input's data to a backend's device, in its stored type."""
+    if isinstance(data, Dataset):
+        values = data.read(backend)
+    else:
+        values = backend.asarray(data.compute(scheduler="threads") if is_dask(data) else data)
+    return values if values.dtype in STORED_TYPES else values.astype(stored_type(values.dtype))
+
+
+def current_client() -> Any:
+    """The user's client. A task gets none, since waiting on its own cluster could deadlock."""
+    if distributed := sys.modules.get("distributed"):
+        try:
+            distributed.get_worker()
+        except ValueError:
+            try:
+                return distributed.Client.current()
+            except ValueError:
+                pass
+    return None
+
+
+def is_dask(data: Any) -> bool:
+    return _is_instance(data, "dask.array", "Array")
+
+
+def _is_instance(data: Any, module: str, name: str) -> bool:
+    """Check a type without importing its library, which an instance would have done."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
+
+
+def as_input(data: Any, name: str, ndim: int = 2) -> Input:
+    """Check an input's type and shape. Its values are checked where they are first read."""
+    data, home = _convert(data, name)
+    if data.dtype.kind not in "biuf" and data.dtype not in STORED_TYPES:
+        hint = " Complex data not supported." if data.dtype.kind == "c" else ""
+        raise ValueError(f"{name} must hold real numbers, not {data.dtype}.{hint}")
+    if data.ndim != ndim:
+        raise ValueError(
+            f"{name} must have {ndim} dimension(s), but its shape is {data.shape}. Reshape your "
+            f"data to hold one {'vector' if ndim == 2 else 'number'} for each row."
+        )
+    if 0 in data.shape:
+        missing = "sample" if data.shape[0] == 0 else "feature"
+        raise ValueError(
+            f"{name} has 0 {missing}(s) (shape={data.shape}) while a minimum of 1 is required."
+        )
+    if ndim == 2 and data.shape[1] > MAX_WIDTH:
+        raise ValueError(
+            f"{name} has {data.shape[1]:,} columns, and the limit is {MAX_WIDTH:,}. "
+            "Check that each row is one vector, or reduce the width first."
+        )
+    return Input(name, data, home)
+
+
+def _convert(data: Any, name: str) -> tuple[Any, Home]:
+    if _is_instance(data, "cupy", "ndarray"):
+        return data, Home.DEVICE
+    if isinstance(data, np.ndarray) and data.dtype.kind not in "OSU":
+        if np.ma.is_masked(data):
+            raise ValueError(f"{name} has masked values. Fill them in or leave those rows out.")
+        return np.asarray(data), Home.HOST
+    if isinstance(data, str | os.PathLike) or _is_instance(data, "zarr", "Array"):
+        return open(data), Home.LAZY
+    if isinstance(data, Dataset):
+        return data, Home.LAZY
+    if is_dask(data):
+        return _with_known_chunks(data), Home.LAZY
+    if hasattr(data, "__dlpack_device__") and not isinstance(data, np.ndarray):
+        if data.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES:
+            return import_module("cupy").from_dlpack(data), Home.DEVICE
+        return np.from_dlpack(data), Home.HOST
+    if hasattr(data, "__cuda_array_interface__"):
+        return import_module("cupy").asarray(data), Home.DEVICE
+
+    from sklearn.utils import check_array
+
+    shape_unchecked = {"ensure_2d": False, "allow_nd": True, "ensure_min_samples": 0}
+    return check_array(data, ensure_all_finite=False, input_name=name, **shape_unchecked), Home.HOST
+
+
+def _with_known_chunks(array: Any) -> Any:
+    if not np.isnan(array.shape).any():
+        return array
+    import dask.config
+
+    with dask.config.set({} if current_client() else {"scheduler": "threads"}):
+        return array.copy().compute_chunk_sizes()

@@ -1,0 +1,38 @@
+"""How a job tells its caller where it runs and how far it has come."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, TypeAlias
+
+
+class Placed(NamedTuple):
+    devices: str
+    """Such as "2 workers, NVIDIA H100 80GB HBM3" or "this process, CPU"."""
+
+
+class Advanced(NamedTuple):
+    stage: str
+    done: int = 0
+    total: int | None = None
+    """The most steps that the stage can take, if known. It may end sooner."""
+
+
+Listener: TypeAlias = Callable[[Placed | Advanced], None]
+
+listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(callback: Listener | None) -> Iterator[None]:
+    """Send the events of jobs started in this block to `callback`, perhaps on another thread."""
+    token = listener.set(callback)
+    try:
+        yield
+    finally:
+        listener.reset(token)
+
+
+def report(event: Placed | Advanced) -> None:
+    if callback := listener.get():
+        callback(event)
