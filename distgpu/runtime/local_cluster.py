@@ -1,14 +1,24 @@
-"""Start a cluster on this machine."""
+"""Start a cluster on this machine, or connect to a running one."""
 
+import json
 import logging
+import re
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 from dask.system import CPU_COUNT
-from distributed import LocalCluster
+from distributed import Client, LocalCluster
 
 from distgpu.backend.select import DeviceError, count_gpus, resolve_backend
 from distgpu.runtime.settings import backend_setting
 
 LOOPBACK = "127.0.0.1"
+
+_ADDRESS = re.compile(r"([a-z-]+://)?[\w.:%/\[\]-]+")
 
 
 def local_cluster(workers: int | None = None) -> LocalCluster:
@@ -35,3 +45,52 @@ def local_cluster(workers: int | None = None) -> LocalCluster:
     except ImportError as error:
         raise DeviceError.with_cure(error) from error
     return LocalCUDACluster(n_workers=workers, **options)
+
+
+@dataclass(frozen=True)
+class ClusterChoice:
+    """A running scheduler's address, or else a local cluster to start."""
+
+    address: str | None = None
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and (type(self.workers) is not int or self.workers < 1):
+            raise ValueError(f"workers must be a whole number of 1 or more, not {self.workers!r}.")
+        if self.address is not None and not _ADDRESS.fullmatch(self.address):
+            raise ValueError("an address looks like tcp://HOST:PORT, with no user or password.")
+
+    @classmethod
+    def from_scheduler_file(cls, path: Path) -> Self:
+        """Read here, because Dask would wait forever for a file that is missing."""
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} does not exist. Start the scheduler first.")
+        try:
+            return cls(address=str(json.loads(path.read_bytes())["address"]))
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(
+                f"{path} has no address. Give what `dask scheduler --scheduler-file` wrote."
+            ) from None
+
+    @contextmanager
+    def connect(self) -> Iterator[None]:
+        """Run the block's jobs on this cluster, and then close whatever was started for them."""
+        if self.address is None:
+            with local_cluster(self.workers) as cluster, Client(cluster) as client:
+                client.run(_ignore_interrupts)
+                yield
+            return
+        try:
+            client = Client(self.address)
+        except (OSError, ValueError) as error:
+            raise ConnectionError(
+                f"Cannot reach a Dask scheduler at {self.address}: {error}. "
+                "Check the address, and that the scheduler is running."
+            ) from None
+        with client:
+            yield
+
+
+def _ignore_interrupts() -> None:
+    """Ctrl-C reaches a terminal's workers too. Their client closes them, without a traceback."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,0 +1,36 @@
+"""Workflows: a YAML file of steps, checked whole and then run."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+
+def run(
+    workflow: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    scheduler: str | None = None,
+) -> dict[str, Any]:
+    """Run a workflow's steps, and save each one's result in `<output>/<name>`.
+
+    Parameters
+    ----------
+    workflow : path of a YAML file, or the same content as a dict
+        Relative paths start at the file's folder, or for a dict at the working folder.
+    overrides : dict
+        Values to change, such as ``{"clusters.n_clusters": 512}``.
+    scheduler : str
+        The address of a Dask scheduler, to use instead of the workflow's `cluster`.
+
+    Returns
+    -------
+    dict
+        By step name, the fitted model of a `kmeans` step or the labels of a `predict` step.
+        Per-row arrays are Dask arrays over the saved files, so they outlive the cluster.
+    """
+    # Imported here, so that the command line can catch an interrupt during the slow imports.
+    from distgpu.workflow.execute import execute
+    from distgpu.workflow.plan import read_workflow
+
+    outcomes = execute(read_workflow(workflow, overrides or {}, scheduler))
+    return {outcome.step.name: outcome.result for outcome in outcomes}

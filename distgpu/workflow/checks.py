@@ -1,0 +1,71 @@
+"""Small checks of a workflow's values. None prints a value that could be a credential."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import Any
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Say in which part of the workflow bad input was met."""
+    try:
+        yield
+    except (ValueError, FileNotFoundError) as error:
+        kind = ValueError if isinstance(error, ValueError) else FileNotFoundError
+        raise kind(f"{place}: {error}").with_traceback(error.__traceback__) from None
+
+
+def quote(name: object) -> str:
+    """A name up to its first colon or sign, after which a mistyped key holds its value."""
+    return repr(re.sub(r"(?s)([:=]).+", r"\1...", str(name))[:80])
+
+
+def describe(value: object) -> str:
+    """The kind of a value, in YAML's words."""
+    kinds = {
+        type(None): "nothing",
+        bool: "true or false",
+        int: "a number",
+        float: "a number",
+        str: "text" if isinstance(value, str) and value else "empty text",
+        list: "a list",
+        dict: "keys with values",
+    }
+    return kinds.get(type(value), f"an object of type {type(value).__name__}")
+
+
+def require_known(kind: str, name: Any, known: Collection[str]) -> None:
+    if isinstance(name, str) and name in known:
+        return
+    if close := get_close_matches(str(name).lower(), known, n=1):
+        advice = f"Did you mean {close[0]}?"
+    else:
+        advice = f"Choose from: {', '.join(known)}." if known else "There is none."
+    raise ValueError(f"unknown {kind} {quote(name)}. {advice}")
+
+
+def require_mapping(value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"expected keys with values, as in 'key: value', not {describe(value)}.")
+    return value
+
+
+def require_keys(
+    value: object, known: Collection[str], required: Collection[str] = ()
+) -> Mapping[str, Any]:
+    mapping = require_mapping(value)
+    for key in mapping:
+        require_known("key", key, known)
+    for key in required:
+        if mapping.get(key) is None:
+            raise ValueError(f"{key} is missing. Give it a value.")
+    return mapping
+
+
+def require_text(value: object, expected: str) -> str:
+    if not isinstance(value, str) or not value:
+        advice = " Put it in quotes." if isinstance(value, int | float) else ""
+        raise ValueError(f"expected {expected}, not {describe(value)}.{advice}")
+    return value

@@ -1,0 +1,56 @@
+"""A step's progress on standard error: a bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from distgpu.runtime.progress import Advanced, Listener, Placed
+from distgpu.workflow.execute import Display
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def choose_display() -> Display:
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    return partial(progress_bar, console) if console.is_interactive else progress_lines
+
+
+@contextmanager
+def progress_bar(console: Console, name: str) -> Iterator[Listener]:
+    description = TextColumn("{task.description}", markup=False)
+
+    def show(event: Placed | Advanced) -> None:
+        # Without a total the bar pulses, and `update` cannot take a total away.
+        bar.tasks[0].total = event.total if isinstance(event, Advanced) else None
+        done = event.done if isinstance(event, Advanced) else 0
+        bar.update(task, description=_describe(name, event), completed=done)
+
+    bar = Progress(description, BarColumn(), TimeElapsedColumn(), console=console, transient=True)
+    task = bar.add_task(name, total=None)
+    with bar:
+        yield show
+
+
+@contextmanager
+def progress_lines(name: str, clock: Callable[[], float] = time.monotonic) -> Iterator[Listener]:
+    last_line = clock()
+
+    def show(event: Placed | Advanced) -> None:
+        nonlocal last_line
+        if isinstance(event, Placed) or clock() - last_line >= SECONDS_BETWEEN_LINES:
+            last_line = clock()
+            print(_describe(name, event), file=sys.stderr)
+
+    yield show
+
+
+def _describe(name: str, event: Placed | Advanced) -> str:
+    if isinstance(event, Placed):
+        return f"{name}: running on {event.devices}"
+    count = f" {event.done} of at most {event.total}" if event.total else ""
+    return f"{name}: {event.stage}{count}"

@@ -1,0 +1,112 @@
+"""Read YAML as plain, bounded data."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yaml.reader import ReaderError
+
+from distgpu.workflow.checks import quote
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+_TAG = "tag:yaml.org,2002:"
+_DIGITS = r"[0-9][0-9_]*"
+_INTEGER = re.compile(rf"[-+]?{_DIGITS}$")
+_FLOAT = re.compile(rf"[-+]?({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses tags, repeated keys and runaway aliases, and reads numbers as decimals.
+
+    PyYAML alone takes 1e-4 for text, 010 for 8, 1:30 for 90 and 2026-01-01 for a date.
+    """
+
+    def __init__(self, stream: bytes | str) -> None:
+        super().__init__(stream)
+        self._depth = self._values = 0
+        self._sizes: dict[Any, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, before = self.peek_event(), self._values
+        if getattr(event, "tag", None):
+            raise _fault("tags are not supported. Quote text that starts with !", event)
+        if isinstance(event, yaml.AliasEvent):
+            anchored = self.anchors.get(str(event.anchor))
+            if anchored not in self._sizes:
+                raise _fault("no whole value has this anchor. Quote text that starts with *", event)
+            # Counted as if written out, since a few nested aliases can stand for billions.
+            self._values += self._sizes[anchored]
+        else:
+            self._values += 1
+        if self._values > MAX_VALUES:
+            raise _fault(f"there are more than {MAX_VALUES:,} values", event)
+        if self._depth > MAX_DEPTH:
+            raise _fault(f"values are nested more than {MAX_DEPTH} deep", event)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        self._sizes[node] = self._values - before
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _fault("a key must be a plain name", key)
+            if key.value in lines:
+                raise _fault(f"{quote(key.value)} is already set on line {lines[key.value]}", key)
+            lines[key.value] = key.start_mark.line + 1
+        return node
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [rule for rule in rules if rule[0].removeprefix(_TAG) in ("bool", "null", "merge")]
+    for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver(_TAG + "int", _INTEGER, list("+-0123456789"))
+_Loader.add_implicit_resolver(_TAG + "float", _FLOAT, list("+-.0123456789"))
+_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
+
+
+def _fault(problem: str, place: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)
+
+
+def read_document(path: Path) -> Any:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Check the path.")
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Give a workflow's YAML file.")
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"{path} is over {MAX_BYTES:,} bytes. Give a workflow's YAML file.")
+    return parse_yaml(content, str(path))
+
+
+def parse_yaml(content: bytes | str, source: str) -> Any:
+    """Errors give the line's number but not its text, which can hold credentials."""
+    try:
+        return yaml.load(content, _Loader)
+    except ReaderError as error:
+        raise ValueError(
+            f"{source} is not readable text at position {error.position}: {error.reason}. "
+            "Save it as UTF-8."
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(f"{source}, {_explain(error)}.") from None
+
+
+def _explain(error: yaml.MarkedYAMLError) -> str:
+    assert error.problem_mark is not None
+    problem = str(error.problem)
+    if r"'\t'" in problem:
+        problem = "YAML does not allow a tab here. Use spaces"
+    elif error.context and error.context_mark:
+        problem = f"{error.context} from line {error.context_mark.line + 1}, {problem}"
+    return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {problem}"

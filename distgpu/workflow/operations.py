@@ -1,0 +1,157 @@
+"""What a step can run. Its parameters are read from the Python call's signature."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from distgpu.formats.location import Location
+from distgpu.formats.saved import write_result
+from distgpu.kmeans.estimator import SEEDINGS, KMeans
+from distgpu.runtime.results import write_arrays
+from distgpu.workflow.checks import require_keys, within
+from distgpu.workflow.inputs import Input, Promise, Scope, saved_array
+
+STEP_KEYS = ("name", "run")
+ARRAY_DIMENSIONS = {"data": 2, "init": 2, "sample_weight": 1}
+
+Parameters = dict[str, inspect.Parameter]
+
+
+class Operation(Protocol):
+    def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
+        """The step's arguments, with an `Input` for each array or model."""
+
+    def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
+        """What later steps may refer to."""
+
+    def run(self, arguments: Mapping[str, Any], target: Location) -> Any:
+        """Save the result, and return it in a form that needs no cluster."""
+
+    def figures(self, result: Any) -> dict[str, str]:
+        """The result's lines in the closing summary."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Fit an estimator, and save it."""
+
+    estimator: type
+    arrays: Mapping[str, int]
+    figures: Callable[[Any], dict[str, str]]
+    words: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For parameters that take either an array or a word, the words."""
+
+    def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
+        parameters = _method_parameters(self.estimator, "fit") | self._own_parameters()
+        arguments = _read_arguments(step, parameters, scope, self.words)
+        self._construct(arguments).check_parameters()
+        return arguments
+
+    def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
+        return Promise(target, self.arrays, self.estimator, arguments["data"].width)
+
+    def run(self, arguments: Mapping[str, Any], target: Location) -> Any:
+        model, own = self._construct(arguments), self._own_parameters()
+        for_fit = {key: value for key, value in arguments.items() if key not in own}
+        model.fit(for_fit.pop("data"), **for_fit)
+        model.save(target.url, storage_options=target.options)
+        return model
+
+    def _own_parameters(self) -> Parameters:
+        return dict(inspect.signature(self.estimator).parameters)
+
+    def _construct(self, arguments: Mapping[str, Any]) -> Any:
+        own = self._own_parameters()
+        return self.estimator(**{key: value for key, value in arguments.items() if key in own})
+
+
+@dataclass(frozen=True)
+class Apply:
+    """Call a fitted model's method, and save the array that it returns."""
+
+    method: str
+    array: str
+    ndim: int
+
+    def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
+        if step.get("model") is None:
+            # The model gives the other keys, but a misspelt "model" deserves its suggestion.
+            require_keys(step, [*STEP_KEYS, "model", "data"], required=["model"])
+        with within("model"):
+            model = scope.model(step["model"])
+        parameters = _method_parameters(model.model_type, self.method)
+        rest = {key: value for key, value in step.items() if key != "model"}
+        arguments = _read_arguments(rest, parameters, scope, words={})
+        if model.width != (width := arguments["data"].width):
+            raise ValueError(f"data has {width} columns, but the model takes {model.width}.")
+        return {"model": model, **arguments}
+
+    def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
+        return Promise(target, {self.array: self.ndim}, model_type=None, width=None)
+
+    def run(self, arguments: Mapping[str, Any], target: Location) -> Any:
+        rest = dict(arguments)
+        result = getattr(rest.pop("model"), self.method)(rest.pop("data"), **rest)
+        with write_result(
+            target.url, self.method, {}, {}, storage_options=target.options
+        ) as writer:
+            write_arrays(writer, {self.array: result})
+        return saved_array(target, self.array).to_dask()
+
+    def figures(self, result: Any) -> dict[str, str]:
+        return {"rows": f"{len(result):,}"}
+
+
+def _method_parameters(model_type: type, method: str) -> Parameters:
+    """A step calls the first array `data`. A `y: None` is there only for scikit-learn."""
+    _, first, *others = inspect.signature(getattr(model_type, method)).parameters.values()
+    return {"data": first} | {p.name: p for p in others if p.annotation is not None}
+
+
+def _read_arguments(
+    step: Mapping[str, Any],
+    parameters: Parameters,
+    scope: Scope,
+    words: Mapping[str, Collection[str]],
+) -> dict[str, Any]:
+    required = [
+        key for key, parameter in parameters.items() if parameter.default is parameter.empty
+    ]
+    require_keys(step, [*STEP_KEYS, *parameters], required)
+    arguments = {key: value for key, value in step.items() if key in parameters}
+    for key, value in arguments.items():
+        if key in ARRAY_DIMENSIONS and value is not None:
+            arguments[key] = _array_or_word(key, value, words.get(key, ()), scope)
+    return arguments
+
+
+def _array_or_word(key: str, value: Any, words: Collection[str], scope: Scope) -> Input | str:
+    if isinstance(value, str) and value in words:
+        return value
+    with within(f"{key} (an array, or one of {', '.join(words)})" if words else key):
+        return scope.array(value, ARRAY_DIMENSIONS[key])
+
+
+def _kmeans_figures(model: KMeans) -> dict[str, str]:
+    sizes, rows = model.cluster_sizes_, len(model.labels_)
+    median = f"{np.median(sizes):,.1f}".removesuffix(".0")
+    return {
+        "rows": f"{rows:,} of {model.n_features_in_:,} columns, in {len(sizes):,} clusters",
+        "sizes": f"smallest {sizes.min():,}, median {median}, largest {sizes.max():,}",
+        "inertia": f"{model.inertia_:.7g} ({model.inertia_ / rows:.7g} a row)",
+        "rounds": f"{model.n_iter_}" + " (max_iter)" * (model.n_iter_ == model.max_iter),
+    }
+
+
+OPERATIONS: dict[str, Operation] = {
+    "kmeans": Fit(
+        KMeans,
+        arrays={"labels": 1, "distances": 1, "cluster_centers": 2, "cluster_sizes": 1},
+        figures=_kmeans_figures,
+        words={"init": SEEDINGS},
+    ),
+    "predict": Apply("predict", array="labels", ndim=1),
+}
