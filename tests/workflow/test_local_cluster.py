@@ -1,0 +1,31 @@
+import psutil
+from distributed import Client
+
+from distgpu.runtime.local_cluster import LOOPBACK, ClusterChoice
+
+
+def listeners(process):
+    return {c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+
+
+def test_a_cluster_that_we_start_listens_on_loopback_only_and_is_closed_after():
+    here = psutil.Process()
+    earlier_children, earlier_listeners = set(here.children(recursive=True)), listeners(here)
+    with ClusterChoice(workers=1).connect():
+        client = Client.current()
+        children = set(here.children(recursive=True)) - earlier_children
+        found = set().union(*map(listeners, [here, *children])) - earlier_listeners
+        scheduler = client.cluster.scheduler
+        (nanny,) = client.cluster.workers.values()
+        (worker_ports,) = client.run(lambda dask_worker: _ports(dask_worker)).values()
+        expected_ports = {*_ports(scheduler), nanny.port, *worker_ports}
+        worker = psutil.Process(nanny.pid)
+
+    assert len(expected_ports) == 5
+    assert {address.port for address in found} >= expected_ports
+    assert {address.ip for address in found} == {LOOPBACK}
+    assert not worker.is_running()
+
+
+def _ports(server):
+    return server.port, server.http_server.port

@@ -1,0 +1,55 @@
+"""The files in workflows/, end to end."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+from sklearn.datasets import load_digits
+from sklearn.metrics import adjusted_rand_score
+
+import distgpu
+from tests.workflow.helpers import read_array, run_command
+from workflows import prepare_data
+
+SAMPLES = Path(prepare_data.__file__).parent
+
+
+def count_near_ties(rows, centres, labels):
+    """How many labels differ from a float64 assignment. Each must be all but as near."""
+    distances = cdist(rows, centres)
+    chosen = distances[np.arange(len(rows)), labels]
+    np.testing.assert_allclose(chosen, distances.min(axis=1), rtol=1e-6)
+    return int((labels != distances.argmin(axis=1)).sum())
+
+
+def test_quickstart_finds_the_digits_and_its_results_outlive_its_cluster(tmp_path):
+    prepare_data.write_digits(tmp_path / "data")
+    model = distgpu.run(shutil.copy(SAMPLES / "quickstart.yaml", tmp_path))["clusters"]
+    digits, labels = load_digits(), model.labels_.compute()
+    assert count_near_ties(digits.data, model.cluster_centers_, labels) == 0
+    assert adjusted_rand_score(digits.target, labels) > 0.55
+
+
+@pytest.mark.skipif(
+    not prepare_data.FASHION_MNIST.is_dir(),
+    reason="needs Debian's dataset-fashion-mnist, or its folder in FASHION_MNIST",
+)
+def test_fashion_mnist_labels_are_the_float64_ones(tmp_path):
+    prepare_data.write_fashion_mnist(tmp_path / "data")
+    finished = run_command("run", shutil.copy(SAMPLES / "fashion_mnist.yaml", tmp_path))
+    assert finished.returncode == 0, finished.stderr
+    assert "worker" in finished.stdout
+
+    output = tmp_path / "runs/fashion_mnist"
+    model = distgpu.load(output / "clusters")
+    assert model.cluster_centers_.shape == (100, 784)
+    assert model.inertia_ / 60_000 <= 1.320e6
+    for split, step, n_rows in [("train", "clusters", 60_000), ("test", "test_images", 10_000)]:
+        rows, _ = prepare_data.load_fashion_mnist(split)
+        labels = read_array(output / step / "labels")
+        assert len(labels) == n_rows
+        differing = count_near_ties(rows, model.cluster_centers_, labels)
+        print(f"{split}: {differing} of {n_rows:,} labels differ from float64, within 1e-6")
+    print(finished.stdout)
