@@ -15,7 +15,7 @@ from distgpu.backend.protocol import Read, cpu_threads, to_host
 
 T = TypeVar("T")
 
-compiled = partial(numba.njit, nogil=True, cache=True, error_model="numpy")
+compiled: Callable[..., Any] = partial(numba.njit, nogil=True, cache=True, error_model="numpy")
 
 # BLAS has one thread count for the process, so only one caller at a time may change it.
 _blas_lock = threading.Lock()
@@ -43,10 +43,10 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-@cache
 def _default_threads() -> int:
-    counts = [library["num_threads"] for library in _blas().info()]
-    return max(counts, default=numba.config.NUMBA_DEFAULT_NUM_THREADS)
+    """Asked anew each time, so that a caller's `threadpool_limits` holds here too."""
+    counts = [library.num_threads for library in _blas().lib_controllers]
+    return max(counts, default=psutil.cpu_count() or 1)
 
 
 def thread_count() -> int:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from distgpu.backend.cpu.device import blocks, side_by_side
+from distgpu.backend.cpu.leaders import FUSED_WIDTH, TILE_ROWS, leaders
 from distgpu.backend.cpu.reference import pair_distances, reference
 from distgpu.backend.cpu.screen import Frame, Screen, at_least, at_most
 from distgpu.backend.metrics import Metric
@@ -16,11 +17,8 @@ def _search(
     rows: Rows, ids: np.ndarray, centres: Rows, metric: Metric, screen: Screen
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Labels, with an upper bound on the distance to that centre and a lower one to any other."""
-    scores, squares = screen.scores(rows, ids)
-    slots, labels = np.arange(len(ids)), scores.argmax(axis=1)
-    best = scores[slots, labels]
-    scores[slots, labels] = -np.inf
-    others = scores.max(axis=1)
+    placed, squares = screen.place(rows, ids)
+    labels, best, others = leaders(placed, screen.placed)
 
     threshold = screen.least(best, squares, labels)
     if not metric.product:
@@ -31,20 +29,24 @@ def _search(
         labels[blank], threshold[blank] = 0, np.inf
 
     unproven = np.flatnonzero(others >= threshold)
-    if len(unproven):
-        scores[unproven, labels[unproven]] = others[unproven] = best[unproven]
-        candidates = scores[unproven] >= threshold[unproven, None]
-        slot, centre = np.nonzero(candidates)
-        distances = reference(rows, centres, ids[unproven[slot]], centre, metric)
+    others[unproven] = best[unproven]
+    for start, stop in blocks(len(unproven), len(screen.placed)):
+        slots = unproven[start:stop]
+        candidates = placed[slots] @ screen.placed.T >= threshold[slots, None]
+        slot, centre = np.divmod(np.flatnonzero(candidates), len(screen.placed))
+        distances = reference(rows, centres, ids[slots[slot]], centre, metric)
         order = np.lexsort((-distances if metric.product else distances, slot))
-        labels[unproven] = centre[order[np.searchsorted(slot, np.arange(len(unproven)))]]
+        labels[slots] = centre[order[np.searchsorted(slot, np.arange(len(slots)))]]
     if metric.product:
         return labels, best, others
     return labels, upper, at_least(others, squares)
 
 
 def _blocks(count: int, screen: Screen) -> list[tuple[int, int]]:
-    return blocks(count, sum(screen.placed.shape), LEAST_BLOCK_ROWS)
+    centres, width = screen.placed.shape
+    if width <= FUSED_WIDTH:  # no products are stored, so a block's size need only share the work
+        return blocks(count, max(64, centres // 16), TILE_ROWS)
+    return blocks(count, centres + width, LEAST_BLOCK_ROWS)
 
 
 def nearest(
@@ -94,10 +96,9 @@ class Tracker:
 
         def confirm(start: int, stop: int) -> None:
             ids = hopeful[start:stop]
-            scores, squares = screen.scores(self.rows, ids)
-            others = scores.max(
-                axis=1, where=drift.movers != self.labels[ids, None], initial=-np.inf
-            )
+            placed, squares = screen.place(self.rows, ids)
+            labels, best, second = leaders(placed, screen.placed)
+            others = np.where(drift.movers[labels] == self.labels[ids], second, best)
             self.lower[ids] = np.minimum(self.lower[ids], at_least(others, squares))
 
         side_by_side(confirm, _blocks(len(hopeful), screen))

@@ -8,30 +8,6 @@ from distgpu.backend.precision import Precision, sum_lanes
 from distgpu.backend.protocol import NonFiniteError, Rows
 
 
-@compiled(inline="always")
-def _tree_sum(
-    x: np.ndarray, y: np.ndarray, boost: float, product: bool, scratch: np.ndarray
-) -> float:
-    """Deal the terms to lanes with Kahan's compensation, then add neighbours until one is left."""
-    scratch[:] = 0
-    totals, carries = scratch[0], scratch[1]
-    lanes = len(totals)
-    for start in range(0, len(x), lanes):
-        xs, ys = x[start : start + lanes], y[start : start + lanes]
-        for lane in range(len(xs)):
-            difference = (xs[lane] - ys[lane]) * boost
-            term = (xs[lane] * ys[lane] if product else difference * difference) - carries[lane]
-            total = totals[lane] + term
-            carries[lane] = (total - totals[lane]) - term
-            totals[lane] = total
-    while lanes > 1:
-        lanes //= 2
-        for lane in range(lanes):
-            carries[lane] = totals[2 * lane] + totals[2 * lane + 1]
-        totals, carries = carries, totals
-    return totals[0]
-
-
 @compiled
 def _sum_pairs(
     x: np.ndarray,
@@ -42,10 +18,33 @@ def _sum_pairs(
     product: bool,
     lanes: int,
 ) -> np.ndarray:
-    sums = np.empty(len(x_ids), x.dtype)
-    scratch = np.empty((2, lanes), x.dtype)
+    """Deal the terms to lanes with Kahan's compensation, then add neighbours until one is left.
+
+    There are no slices here, since counting their references costs more than a narrow row.
+    """
+    sums, width = np.empty(len(x_ids), x.dtype), x.shape[1]
+    totals, carries = np.empty(lanes, x.dtype), np.empty(lanes, x.dtype)
     for pair in range(len(sums)):
-        sums[pair] = _tree_sum(x[x_ids[pair]], y[y_ids[pair]], boosts[pair], product, scratch)
+        x_id, y_id, boost = x_ids[pair], y_ids[pair], boosts[pair]
+        for lane in range(lanes):
+            totals[lane] = carries[lane] = 0
+        for start in range(0, width, lanes):
+            for lane in range(min(lanes, width - start)):
+                column = np.uintp(start + lane)  # an index that cannot wrap lets the loop vectorise
+                a, b = x[x_id, column], y[y_id, column]
+                difference = (a - b) * boost
+                term = (a * b if product else difference * difference) - carries[lane]
+                total = totals[lane] + term
+                carries[lane] = (total - totals[lane]) - term
+                totals[lane] = total
+        left = lanes
+        while left > 1:
+            left //= 2
+            for lane in range(left):
+                carries[lane] = totals[np.uintp(2 * lane)] + totals[np.uintp(2 * lane + 1)]
+            for lane in range(left):
+                totals[lane] = carries[lane]
+        sums[pair] = totals[0]
     return sums
 
 

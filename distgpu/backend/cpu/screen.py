@@ -101,12 +101,15 @@ class Screen:
         self.placed, self.reach = placed, reach
         self.doubt = np.where(wild, np.inf, squares * self.rounding)
 
-    def scores(self, rows: Rows, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Upper bounds on the scores, and the rows' squared lengths, infinite if clamped."""
+    def place(self, rows: Rows, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Rows whose products with `placed` bound their scores from above.
+
+        With them come their squared lengths, infinite if they were clamped.
+        """
         placed, squares, wild = _place_checked(rows, ids, self.row_frame)
         placed[:, -2], placed[:, -1] = 1, self._error(squares)
         squares[wild] = np.inf
-        return placed @ self.placed.T, squares
+        return placed, squares
 
     def least(self, scores: np.ndarray, squares: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Turn one upper bound for each row into a lower bound."""
