@@ -24,6 +24,10 @@ class Home(Enum):
     LAZY = auto()
 
 
+class BadRowError(ValueError):
+    """A row holds a value that cannot be used."""
+
+
 class Origin(NamedTuple):
     """Where some rows came from, for error messages."""
 
@@ -43,7 +47,7 @@ class Origin(NamedTuple):
     def refuse(self, row: int, fault: str) -> None:
         row += self.first_row
         file = "" if self.dataset is None else f" ({self.dataset.locate(row)})"
-        raise ValueError(
+        raise BadRowError(
             f"{self.name} has {fault} in row {row:,}{file}. Mend that row or leave it out."
         ) from None
 
@@ -153,6 +157,7 @@ def _convert(data: Any, name: str) -> tuple[Any, Home]:
     if isinstance(data, Dataset):
         return data, Home.LAZY
     if is_dask(data):
+        _require_reachable(data, name)
         return _with_known_chunks(data), Home.LAZY
     if hasattr(data, "__dlpack_device__") and not isinstance(data, np.ndarray):
         if data.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES:
@@ -160,11 +165,29 @@ def _convert(data: Any, name: str) -> tuple[Any, Home]:
         return np.from_dlpack(data), Home.HOST
     if hasattr(data, "__cuda_array_interface__"):
         return import_module("cupy").asarray(data), Home.DEVICE
+    return _as_numbers(data, name), Home.HOST
 
+
+def _as_numbers(data: Any, name: str) -> np.ndarray:
+    from scipy.sparse import issparse
     from sklearn.utils import check_array
 
+    if issparse(data):
+        raise ValueError(f"{name} is sparse, and dense rows are needed. Pass {name}.toarray().")
     shape_unchecked = {"ensure_2d": False, "allow_nd": True, "ensure_min_samples": 0}
-    return check_array(data, ensure_all_finite=False, input_name=name, **shape_unchecked), Home.HOST
+    try:
+        return check_array(data, ensure_all_finite=False, input_name=name, **shape_unchecked)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array of numbers: {error}") from None
+
+
+def _require_reachable(array: Any, name: str) -> None:
+    distributed = sys.modules.get("distributed")
+    if distributed and not current_client() and distributed.futures_of(array):
+        raise ValueError(
+            f"{name} is held by a cluster, which cannot be used inside a Dask task or without a "
+            "current client. Call from that cluster's client, or pass the rows as a Zarr path."
+        )
 
 
 def _with_known_chunks(array: Any) -> Any:

@@ -55,7 +55,8 @@ def map_matrix(
 
 def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
     """Add arrays to a result. The workers write Dask arrays, each chunk from one task."""
-    sources, targets = [], []
+    sources: list[Any] = []
+    targets: list[Any] = []
     for name, array in arrays.items():
         if is_dask(array):
             target = writer.create(name, array.shape, array.dtype)
