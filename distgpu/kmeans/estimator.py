@@ -114,7 +114,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self._check_columns(X, rows, reset=True)
         self.labels_, self.distances_ = per_row
         self.cluster_centers_, self.inertia_, self.cluster_sizes_, self.n_iter_ = fit
-        self._warn_of_empty_clusters()
+        self._fitted_init = options.init
+        self._warn_of_empty_clusters(precision)
         return self
 
     def predict(self, X: Any) -> Any:
@@ -146,8 +147,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             for name in ("cluster_centers", "cluster_sizes", *PER_ROW)
         }
         parameters = self.get_params()
-        if not _is_seeding(self.init):
-            arrays["init"] = to_host(as_input(parameters.pop("init"), "init").in_memory())
+        # Given centres are saved as the fit read them, since their file may have changed since.
+        del parameters["init"]
+        (parameters if _is_seeding(self._fitted_init) else arrays)["init"] = self._fitted_init
         if not isinstance(self.random_state, Integral):
             parameters["random_state"] = None
         values = {"inertia": self.inertia_, "n_iter": self.n_iter_}
@@ -165,6 +167,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         model = cls(**saved.parameters)
         if "init" in saved.names:
             model.init = saved.array("init")
+        model._fitted_init = model.init
         model.cluster_centers_ = saved.array("cluster_centers")
         model.cluster_sizes_ = saved.array("cluster_sizes")
         model.inertia_, model.n_iter_ = saved.values["inertia"], saved.values["n_iter"]
@@ -231,7 +234,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def _given_centres(self, rows: Input, precision: Precision) -> np.ndarray:
         try:
             given = as_input(self.init, "init")
-        except FileNotFoundError as error:
+        except (FileNotFoundError, ValueError) as error:
+            if not isinstance(self.init, str):
+                raise
             raise ValueError(f"init must be {', '.join(SEEDINGS)} or centres: {error}") from None
         if given.shape != (shape := (self.n_clusters, rows.shape[1])):
             raise ValueError(f"init has shape {given.shape}, but n_clusters and X need {shape}.")
@@ -256,12 +261,15 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         precision = precision_for(rows.dtype, centres.dtype)
         return open_table(rows, METRICS[self.metric], precision, Work(len(centres)), weights)
 
-    def _warn_of_empty_clusters(self) -> None:
+    def _warn_of_empty_clusters(self, precision: Precision) -> None:
         filled = np.count_nonzero(self.cluster_sizes_)
         if filled < self.n_clusters:
+            farthest = as_input(self.distances_.max(keepdims=True), "distances_", ndim=1)
+            # Scaling a unit row to length 1 again may move its last bits.
+            rounding = precision.error**2 if self.metric == "cosine" else 0
             cause = (
                 f"X has only {filled} distinct rows"
-                if self.inertia_ == 0
+                if farthest.in_memory()[0] <= rounding
                 else "X may have many equal rows, or max_iter may be too low"
             )
             message = f"Only {filled} of {self.n_clusters} clusters have rows: {cause}."
@@ -273,7 +281,7 @@ def _is_seeding(init: Any) -> bool:
 
 
 def _require_integer(name: str, value: Any, least: int, most: float = math.inf) -> None:
-    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= value <= most):
+    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
         allowed = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
         raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
 
