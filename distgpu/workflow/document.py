@@ -107,6 +107,8 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     problem = str(error.problem)
     if r"'\t'" in problem:
         problem = "YAML does not allow a tab here. Use spaces"
+    elif problem.startswith("mapping values"):
+        problem += ". Check the indent, and that a plain space follows the colon of the key above"
     elif error.context and error.context_mark:
         problem = f"{error.context} from line {error.context_mark.line + 1}, {problem}"
     return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {problem}"

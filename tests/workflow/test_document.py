@@ -48,6 +48,7 @@ NESTED_ALIASES = "a0: &a0 [x]\n" + "".join(
     [
         ("a: 1\nb: 2\na: 3", "line 3, column 1: 'a' is already set on line 1"),
         ("steps:\n\t- name: a", "line 2, column 1: YAML does not allow a tab"),
+        ("a:\N{NO-BREAK SPACE}1\nb: 2", "line 2.*a plain space follows the colon"),
         ("a: !!python/name:len", "tags are not supported"),
         ("a: &a [*a]", "no whole value has this anchor"),
         ("data: *.zarr", "line 1.*alias"),
@@ -58,7 +59,7 @@ NESTED_ALIASES = "a0: &a0 [x]\n" + "".join(
         (TEXT.encode("cp1252"), "Save it as UTF-8"),
         (TEXT.encode("utf-16-le"), "Save it as UTF-8"),
     ],
-    ids=range(11),
+    ids=lambda value: str(value)[:20],
 )
 def test_faults_are_named(content, message):
     with pytest.raises(ValueError, match=message):
