@@ -1,0 +1,86 @@
+"""The CPU backend beside faiss-cpu on Fashion-MNIST: `python -m benchmarks.cpu`."""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import dask.config
+import faiss
+import numpy as np
+from dask.system import CPU_COUNT
+from threadpoolctl import threadpool_limits
+
+import distgpu
+from workflows.prepare_data import load_fashion_mnist
+
+ROUNDS = 20
+MOST_INERTIA_A_ROW = 1.320e6
+
+
+def our_kmeans(rows: np.ndarray, first: np.ndarray) -> float:
+    return distgpu.KMeans(len(first), init=first, max_iter=ROUNDS, tol=0).fit(rows).inertia_
+
+
+def faiss_kmeans(rows: np.ndarray, first: np.ndarray) -> float:
+    model = faiss.Kmeans(rows.shape[1], len(first), niter=ROUNDS, max_points_per_centroid=len(rows))
+    model.train(rows, init_centroids=first)
+    return model.assign(rows)[0].sum(dtype=float)
+
+
+def our_nearest(rows: np.ndarray, centres: np.ndarray) -> float:
+    return distgpu.nearest(rows, centres, "sqeuclidean")[0].sum(dtype=float)
+
+
+def faiss_nearest(rows: np.ndarray, centres: np.ndarray) -> float:
+    return faiss.knn(rows, centres, 1)[0].sum(dtype=float)
+
+
+def best_of(repeats: int, function: Callable[..., float], *args: Any) -> tuple[float, float]:
+    """The shortest time in seconds, and the result."""
+    runs = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = function(*args)
+        runs.append((time.perf_counter() - start, result))
+    return min(runs)
+
+
+def compare(rows: np.ndarray, repeats: int) -> None:
+    print("| Work | distgpu | Faiss | Speed-up | Inertia a row | Faiss's |")
+    print("|---|---|---|---|---|---|")
+    pairs = {"k-means": (our_kmeans, faiss_kmeans), "nearest": (our_nearest, faiss_nearest)}
+    for name, pair in pairs.items():
+        pair[0](rows[:1000], rows[:16])  # compiles the loops
+        for k in (100, 1024):
+            (ours, our_sum), (theirs, their_sum) = (
+                best_of(repeats, function, rows, rows[:k]) for function in pair
+            )
+            print(
+                f"| {name}, k = {k:,} | {ours:.3f} s | {theirs:.3f} s | {theirs / ours:.1f} "
+                f"| {our_sum / len(rows):,.0f} | {their_sum / len(rows):,.0f} |",
+                flush=True,
+            )
+
+
+def show_quality(rows: np.ndarray) -> None:
+    print(f"\nInertia a row with k = 100 and the defaults, at most {MOST_INERTIA_A_ROW:,.0f}:")
+    for seed in range(5):
+        model = distgpu.KMeans(100, random_state=seed).fit(rows)
+        print(f"seed {seed}: {model.inertia_ / len(rows):,.0f} after {model.n_iter_} rounds")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=CPU_COUNT)
+    options = parser.parse_args()
+    rows = load_fashion_mnist()[0].astype(np.float32)
+    print(f"{len(rows):,} x {rows.shape[1]} float32, {options.threads} thread(s)\n")
+    with threadpool_limits(options.threads), dask.config.set({"distgpu.backend": "cpu"}):
+        compare(rows, options.repeats)
+        show_quality(rows)
+
+
+if __name__ == "__main__":
+    main()
