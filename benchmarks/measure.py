@@ -1,0 +1,65 @@
+"""What the GPU benchmarks share: timing, tables and a float64 check."""
+
+import argparse
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import cupy as cp
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 1.5
+CHECKED_ROWS = 20_000
+
+
+def best_time(call: Callable[[], T], repeats: int = 200) -> tuple[float, T]:
+    """The shortest wall-clock time of a few calls after a first one, and the last result."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) <= repeats and sum(times[1:]) < PATIENCE_SECONDS):
+        result = None  # frees the last result's memory
+        cp.cuda.runtime.deviceSynchronize()
+        start = time.perf_counter()
+        result = call()
+        cp.cuda.runtime.deviceSynchronize()
+        times.append(time.perf_counter() - start)
+    return min(times[1:]), result
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*titles: str) -> None:
+    print()
+    row(*titles)
+    print("|" + "---|" * len(titles))
+
+
+def chosen(description: str | None, cases: Iterable[T]) -> Iterator[T]:
+    """The cases whose names match the command line's pattern, each on an empty memory pool."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the rows")
+    pattern = parser.parse_args().pattern
+    for case in cases:
+        if re.search(pattern, str(case)):
+            cp.get_default_memory_pool().free_all_blocks()
+            yield case
+
+
+def check(rows: Any, centres: Any, labels: Any) -> tuple[float, int]:
+    """In float64, on the first rows: the mean squared distance, and how many labels are wrong."""
+    centres, total, wrong = cp.asarray(centres).astype(float), 0.0, 0
+    count, step = min(len(rows), CHECKED_ROWS), max(1, (1 << 27) // len(centres))
+    for start in range(0, count, step):
+        block = rows[start : min(start + step, count)].astype(float)
+        best = (cp.square(centres).sum(axis=1) - 2 * block @ centres.T).argmin(axis=1)
+        least = cp.square(block - centres[best]).sum(axis=1)
+        found = cp.square(block - centres[labels[start : start + len(block)]]).sum(axis=1)
+        total, wrong = total + float(least.sum()), wrong + int((found > least * (1 + 1e-6)).sum())
+    return total / count, wrong

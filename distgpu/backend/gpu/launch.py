@@ -1,0 +1,96 @@
+"""Compile kernels with Triton, and launch them with CuPy.
+
+Triton's own launcher needs a C compiler, in some versions torch, and several times as long for
+a call. Launching its machine code directly needs neither, and follows CuPy's current stream.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import cupy as cp
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from distgpu.backend.gpu.device import current_card
+
+WARP = 32
+SCRATCH_POINTERS = (0, 0)
+"""Triton appends two parameters to each kernel, for scratch memory that ours do not use."""
+
+_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+_MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+_compiling = threading.Lock()
+
+
+def _pointer_type(dtype: np.dtype) -> str:
+    kind = "bf" if dtype.name == "bfloat16" else {"f": "fp", "i": "i", "u": "u"}[dtype.kind]
+    return f"*{kind}{dtype.itemsize * 8}"
+
+
+class Kernel:
+    """Decorates a Triton function, which is then called as `kernel(programs, *args, **constants)`.
+
+    An argument is a contiguous array, an int (an int64 in the kernel) or None. Constants are the
+    function's `constexpr` parameters and Triton's options. Each set of types and constants is
+    compiled once, so no constant may depend on the number of rows.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.source = triton.jit(function)
+        self._loaded: dict[tuple[Any, ...], tuple[Any, tuple[int], int]] = {}
+
+    def __call__(self, programs: int, *args: Any, **constants: Any) -> None:
+        kinds: list[Any] = []
+        values = []
+        for arg in args:
+            if arg is None:
+                kinds.append(None)
+            elif isinstance(arg, int):
+                kinds.append(int)
+                values.append(arg)
+            else:
+                address = arg.data.ptr
+                kinds.append((arg.dtype, address % 16 == 0))
+                values.append(address)
+        key = (cp.cuda.runtime.getDevice(), *kinds, *constants.values())
+        loaded = self._loaded.get(key)
+        if loaded is None:
+            loaded = self._loaded[key] = self._load(kinds, constants)
+        if programs:
+            function, threads, shared = loaded
+            function((programs,), threads, (*values, *SCRATCH_POINTERS), shared)
+
+    def compile(self, architecture: int, kinds: list[Any], constants: dict[str, Any]) -> Any:
+        """Needs no GPU. A kind is None, `int`, or an array's type and whether it is aligned."""
+        constants = dict(constants)
+        options = {name: constants.pop(name) for name in _OPTIONS if name in constants}
+        signature, hints = dict.fromkeys(self.source.arg_names, "constexpr"), {}
+        for index, (name, kind) in enumerate(zip(signature, kinds, strict=False)):
+            if kind is None:
+                constants[name] = None
+            elif kind is int:
+                signature[name] = "i64"
+            else:
+                signature[name] = _pointer_type(kind[0])
+                hints[index,] = [["tt.divisibility", 16]] if kind[1] else []
+        source = ASTSource(self.source, signature, constants, hints)
+        # A fused multiply-add would round differently from the CPU backend.
+        options["enable_fp_fusion"] = False
+        return triton.compile(source, GPUTarget("cuda", architecture, WARP), options)
+
+    def _load(self, kinds: list[Any], constants: dict[str, Any]) -> tuple[Any, tuple[int], int]:
+        with _compiling:
+            compiled = self.compile(current_card().architecture, kinds, constants)
+        cp.cuda.runtime.free(0)  # a new thread has no current context yet
+        module, facts = cp.cuda.Module(), compiled.metadata
+        module.load(compiled.asm["cubin"])
+        function = module.get_function(facts.name)
+        cp.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_BYTES, facts.shared)
+        return function, (facts.num_warps * WARP,), facts.shared
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)

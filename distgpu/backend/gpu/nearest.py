@@ -1,0 +1,43 @@
+"""Exact nearest centres: screen, prove, recheck."""
+
+import cupy as cp
+import numpy as np
+
+from distgpu.backend.gpu.device import current_card
+from distgpu.backend.gpu.prove import prove
+from distgpu.backend.gpu.recheck import recheck
+from distgpu.backend.gpu.reference import pair_distances
+from distgpu.backend.gpu.rows import form_of
+from distgpu.backend.gpu.screen import screen, screen_split
+from distgpu.backend.gpu.sketch import (
+    MAX_INTEGER_WIDTH,
+    find_frame,
+    new_counters,
+    sketch_centres,
+    sketch_rows,
+)
+from distgpu.backend.gpu.tiles import split_is_faster, tiles_for
+from distgpu.backend.metrics import Metric
+from distgpu.backend.protocol import Array, Rows
+
+
+def nearest(rows: Rows, centres: Rows, metric: Metric, method: str) -> tuple[Array, Array]:
+    count, width = rows.values.shape
+    both_bytes = rows.values.itemsize == 1 and rows.values.dtype == centres.values.dtype
+    integers = both_bytes and rows.units is None and width <= MAX_INTEGER_WIDTH
+    tiles = tiles_for(current_card().architecture, width, integers)
+
+    frame = None if integers else find_frame(centres)
+    # Moving the rows would change which product is largest.
+    row_frame = find_frame(rows, centred=False) if metric.product and not integers else frame
+    counters = new_counters()
+    x = sketch_rows(rows, row_frame, counters, tiles, metric)
+    y = sketch_centres(centres, frame, counters, tiles, metric)
+
+    split = method == "split" or (method == "auto" and split_is_faster(count, y.length, width))
+    leaders = screen_split(x, y, tiles) if split else screen(x, y, tiles)
+    labels = cp.empty(count, np.int64)
+    unproven = prove(labels, leaders, x, y, counters, form_of(rows), metric)
+    distances = pair_distances(rows, centres, labels, metric)
+    recheck(labels, distances, unproven, counters, (rows, centres), (x, y), tiles, metric)
+    return distances, labels

@@ -1,0 +1,261 @@
+"""Round rows to what tensor cores take, and bound what the rounding cost.
+
+The product of a row's sketch and a centre's, edges included, is an upper bound on the true
+score. docs/accuracy.md derives the bounds.
+"""
+
+from typing import NamedTuple
+
+import cupy as cp
+import ml_dtypes
+import numpy as np
+import triton
+import triton.language as tl
+
+from distgpu.backend.gpu.launch import Kernel, ceil_div
+from distgpu.backend.gpu.rows import INFINITY, form_of, is_blank, load_rows, tile_slots
+from distgpu.backend.gpu.tiles import CENTRE_PADDING, Tiles
+from distgpu.backend.metrics import Metric
+from distgpu.backend.protocol import Array, Rows
+
+# A row's edge: its error, its squared length, and later the score that a candidate must reach.
+ROW_EDGE = tl.constexpr(3)
+ERROR, SQUARE, THRESHOLD = map(tl.constexpr, range(3))
+# A centre's edge, in bfloat16: its bias in three parts, its reach, its doubt, and zeros.
+CENTRE_EDGE = tl.constexpr(16)
+REACH, DOUBT = tl.constexpr(3), tl.constexpr(4)
+# The counters of one search.
+FAILED, UNPROVEN, HOPEFUL, STALE = map(tl.constexpr, range(4))
+
+SAMPLE_ROWS = tl.constexpr(32)
+TYPICAL = tl.constexpr(8.0)
+"""What a typical row's largest coordinate is scaled to: float16 has room on both sides."""
+WILD = tl.constexpr(2.0**40)
+"""Coordinates are clamped here, so that squares stay finite. A clamped row proves nothing."""
+HUGE = tl.constexpr(2.0**126)
+FLOAT16_MAX = tl.constexpr(65504.0)
+RESIDUE = tl.constexpr(2.0**-12)
+"""About the share of a vector's length that float16 rounds away."""
+LOWEST_INTEGER = tl.constexpr(-(1 << 30))
+MAX_INTEGER_WIDTH = 1 << 14
+"""Wider rows of bytes could overflow int32."""
+
+
+class Sketch(NamedTuple):
+    values: Array
+    edges: Array
+    length: int
+
+
+def new_counters() -> Array:
+    return cp.zeros(4, np.int64)
+
+
+@triton.jit
+def square_error(FORM: tl.constexpr) -> tl.tensor:
+    """Bounds the relative error of a sketch's squared length."""
+    return (FORM.chunks + 24) * 2.0**-23
+
+
+@triton.jit
+def _bfloat16_part(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _round_up(x: tl.tensor) -> tl.tensor:
+    """To a bfloat16 value that also covers the rounding in `x` itself."""
+    return _bfloat16_part(x * (1 + 2.0**-7 + 2.0**-10))
+
+
+@triton.jit
+def _ranks(x: tl.tensor) -> tl.tensor:
+    return tl.sum((x[None, :] < x[:, None]).to(tl.int32), 1)
+
+
+@triton.jit
+def _spreads(
+    frame: tl.tensor,
+    values: tl.tensor,
+    units: tl.tensor,
+    ids: tl.tensor,
+    shares: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """Store a weighted mean as the origin, and return half of each row's largest offset from it."""
+    spreads = tl.zeros(ids.shape, FORM.real)
+    for first in range(0, FORM.width, FORM.lanes):
+        columns = first + tl.arange(0, FORM.lanes)
+        tile = load_rows(values, units, ids, columns, FORM)
+        origin = tl.sum(tile * shares[:, None], 0)
+        tl.store(frame + 2 + columns, origin, columns < FORM.width)
+        spreads = tl.maximum(spreads, tl.max(tl.abs(tile * 0.5 - origin[None, :] * 0.5), 1))
+    return spreads
+
+
+@Kernel
+def _find_frame(
+    frame: tl.tensor,
+    values: tl.tensor,
+    units: tl.tensor,
+    count: tl.tensor,
+    FORM: tl.constexpr,
+    CENTRED: tl.constexpr,
+) -> None:
+    """A trimmed mean and a median spread of a few rows, which outliers cannot move."""
+    ids = tl.arange(0, SAMPLE_ROWS).to(tl.int64) * count // SAMPLE_ROWS
+    shares = tl.full(ids.shape, CENTRED / SAMPLE_ROWS, FORM.real)
+    spreads = _spreads(frame, values, units, ids, shares, FORM)
+    if CENTRED:
+        inner = (_ranks(spreads) < SAMPLE_ROWS * 3 // 4).to(FORM.real)
+        spreads = _spreads(frame, values, units, ids, inner / tl.sum(inner), FORM)
+    zeros = tl.sum((spreads == 0).to(tl.int32))
+    median = tl.max(tl.where(_ranks(spreads) < (SAMPLE_ROWS + zeros + 1) // 2, spreads, 0.0))
+    median = tl.maximum(tl.where(median > 0, median, 1.0), 64 / FORM.precision.largest)
+    tl.store(frame, 1 / median * (TYPICAL / 2))
+    tl.store(frame + 1, tl.minimum(median * WILD, FORM.precision.largest))
+
+
+@Kernel
+def _round(
+    sketch: tl.tensor,
+    edges: tl.tensor,
+    counters: tl.tensor,
+    values: tl.tensor,
+    units: tl.tensor,
+    frame: tl.tensor,
+    count: tl.tensor,
+    stored: tl.tensor,
+    FORM: tl.constexpr,
+    TILES: tl.constexpr,
+    PRODUCT: tl.constexpr,
+) -> None:
+    slots, exists = tile_slots(tl.program_id(0), stored, FORM.tile_rows)
+    ids, scale, limit = tl.minimum(slots, count - 1), tl.load(frame), tl.load(frame + 1)
+    squares, residues = tl.zeros(ids.shape, tl.float32), tl.zeros(ids.shape, tl.float32)
+    offset = tl.full((FORM.lanes,), 0, tl.float32)
+    for first in range(0, TILES.width, FORM.lanes):
+        columns = first + tl.arange(0, FORM.lanes)
+        tile = load_rows(values, units, ids, columns, FORM)
+        origin = tl.load(frame + 2 + columns, columns < FORM.width, 0.0)
+        placed = tl.minimum(tl.maximum(tile - origin[None, :], -limit), limit) * scale
+        placed = (placed + (tile - tile)).to(tl.float32)  # NaN unless the value is finite
+        rounded = tl.minimum(tl.maximum(placed, -FLOAT16_MAX), FLOAT16_MAX).to(tl.float16)
+        inside = exists[:, None] & (columns[None, :] < TILES.width)
+        tl.store(sketch + slots[:, None] * TILES.width + columns[None, :], rounded, inside)
+        lost, shift = placed - rounded.to(tl.float32), (origin * scale).to(tl.float32)
+        squares += tl.sum(placed * placed, 1)
+        residues += tl.sum(lost * lost, 1)
+        offset += shift * shift
+    tl.store(counters + FAILED + 0 * ids, 1, squares != squares)
+
+    if units is not None:
+        # An all-zero row is a unit vector along an axis of its own.
+        unit = tl.minimum(scale, WILD * 256).to(tl.float32)
+        squares += tl.where(is_blank(units, ids), unit * unit, 0.0)
+    lengths = tl.sqrt(squares)
+    wild = lengths > (limit * scale).to(tl.float32) * 0.99
+    residues = tl.sqrt(residues) + lengths * 2.0**-22 + 2.0**-21
+    if edges.dtype.element_ty == tl.float32:
+        accumulation = (TILES.width + 16) * 2.0**-23
+        errors = residues + (RESIDUE + accumulation) * (lengths + residues)
+        squares = tl.where(wild, INFINITY, squares)
+        if units is not None:
+            squares = tl.where(is_blank(units, ids), -1.0, squares)
+        tl.store(edges + slots * ROW_EDGE + ERROR, _round_up(errors), exists)
+        tl.store(edges + slots * ROW_EDGE + SQUARE, squares, exists)
+    else:
+        reaches = tl.maximum(lengths + residues, residues / RESIDUE)
+        if PRODUCT:
+            # The reference rounds the uncentred products.
+            reaches += (lengths + tl.sqrt(tl.sum(offset))) * (FORM.precision.error / RESIDUE)
+            wild |= reaches > WILD * 2.0**22
+            biases, doubts = tl.where(wild, HUGE / 64, 0.0), 0 * lengths
+            reaches = tl.where(wild, 1.0, reaches)
+        else:
+            doubts = squares * square_error(FORM)
+            biases = (doubts - squares) / 2
+        biases = tl.where(slots < count, biases, -HUGE)
+        high = _bfloat16_part(biases)
+        middle = _bfloat16_part(biases - high)
+        doubts = tl.where(wild, HUGE, _round_up(doubts))
+        part = tl.arange(0, CENTRE_EDGE)[None, :]
+        edge = tl.where(part == 0, high[:, None], 0.0)
+        edge = tl.where(part == 1, middle[:, None], edge)
+        edge = tl.where(part == 2, (biases - high - middle)[:, None], edge)
+        edge = tl.where(part == REACH, _round_up(reaches)[:, None], edge)
+        edge = tl.where(part == DOUBT, doubts[:, None], edge)
+        tl.store(edges + slots[:, None] * CENTRE_EDGE + part, edge.to(tl.bfloat16), exists[:, None])
+
+
+@Kernel
+def _shift_bytes(
+    sketch: tl.tensor,
+    edges: tl.tensor,
+    values: tl.tensor,
+    count: tl.tensor,
+    stored: tl.tensor,
+    FORM: tl.constexpr,
+    TILES: tl.constexpr,
+    PRODUCT: tl.constexpr,
+) -> None:
+    """Bytes need no rounding. Unsigned ones are moved by 128, which the biases make good."""
+    SHIFT: tl.constexpr = 128 * (values.dtype.element_ty == tl.uint8)
+    slots, exists = tile_slots(tl.program_id(0), stored, FORM.tile_rows)
+    ids = tl.minimum(slots, count - 1)
+    squares, sizes = tl.zeros(ids.shape, tl.int32), tl.zeros(ids.shape, tl.int32)
+    for first in range(0, TILES.width, FORM.lanes):
+        columns = first + tl.arange(0, FORM.lanes)
+        tile = load_rows(values, None, ids, columns, FORM).to(tl.int32)
+        shifted = tl.where(columns[None, :] < FORM.width, tile - SHIFT, 0)
+        inside = exists[:, None] & (columns[None, :] < TILES.width)
+        tl.store(sketch + slots[:, None] * TILES.width + columns[None, :], shifted, inside)
+        squares += tl.sum(shifted * shifted, 1)
+        sizes += tl.sum(tl.abs(tile), 1)
+    if edges.dtype.element_ty == tl.float32:
+        # Products are exact but the reference's are not, and a bias is rounded up by a half.
+        errors = sizes.to(tl.float32) * (255 * FORM.precision.error * PRODUCT) + 0.5
+        tl.store(edges + slots * ROW_EDGE + ERROR, errors, exists)
+        tl.store(edges + slots * ROW_EDGE + SQUARE, squares.to(tl.float32), exists)
+    else:
+        biases = SHIFT * (sizes - SHIFT * FORM.width) if PRODUCT else -(squares >> 1)
+        tl.store(edges + slots, tl.where(slots < count, biases, LOWEST_INTEGER), exists)
+
+
+def find_frame(rows: Rows, centred: bool = True) -> Array:
+    """A scale, a limit and an origin. They decide how much is proven, never what is found."""
+    form = form_of(rows)
+    frame = cp.empty(form.width + 2, rows.precision.dtype)
+    _find_frame(1, frame, rows.values, rows.units, len(rows.values), FORM=form, CENTRED=centred)
+    return frame
+
+
+def sketch_rows(rows: Rows, frame: Array, counters: Array, tiles: Tiles, metric: Metric) -> Sketch:
+    edges = cp.empty((len(rows.values), ROW_EDGE.value), np.float32)
+    return _sketch(rows, edges, frame, counters, tiles, metric)
+
+
+def sketch_centres(
+    centres: Rows, frame: Array, counters: Array, tiles: Tiles, metric: Metric
+) -> Sketch:
+    stored = ceil_div(len(centres.values), CENTRE_PADDING) * CENTRE_PADDING
+    if tiles.integers:
+        edges = cp.empty(stored, np.int32)
+    else:
+        edges = cp.empty((stored, CENTRE_EDGE.value), ml_dtypes.bfloat16)
+    return _sketch(centres, edges, frame, counters, tiles, metric)
+
+
+def _sketch(
+    rows: Rows, edges: Array, frame: Array, counters: Array, tiles: Tiles, metric: Metric
+) -> Sketch:
+    form, count, stored = form_of(rows), len(rows.values), len(edges)
+    sketch = cp.empty((stored, tiles.width), np.int8 if tiles.integers else np.float16)
+    programs = ceil_div(stored, form.tile_rows)
+    constants = {"FORM": form, "TILES": tiles, "PRODUCT": metric.product}
+    if tiles.integers:
+        _shift_bytes(programs, sketch, edges, rows.values, count, stored, **constants)
+    else:
+        arrays = sketch, edges, counters, rows.values, rows.units, frame
+        _round(programs, *arrays, count, stored, **constants)
+    return Sketch(sketch, edges, count)

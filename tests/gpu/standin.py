@@ -1,0 +1,104 @@
+"""Runs the real GPU backend without a GPU: NumPy stands in for CuPy, and Triton interprets."""
+
+import importlib
+import sys
+from contextlib import contextmanager
+from types import ModuleType, SimpleNamespace
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+card = {"name": b"stand-in", "major": 9, "minor": 0, "multiProcessorCount": 2, "totalGlobalMem": 0}
+
+
+def _poisoned(shape, dtype):
+    """NaN or -1 in every element, so that reading what nothing wrote shows."""
+    array = np.empty(shape, dtype)
+    array.reshape(-1).view(np.uint8)[:] = 0xFF
+    return array
+
+
+def import_backend():
+    """The stand-in is only there during the import, so that Dask never takes it for CuPy."""
+    if "distgpu.backend.gpu" not in sys.modules:
+        cupy = ModuleType("cupy")
+        cupy.__getattr__ = lambda name: getattr(np, name)
+        cupy.empty = _poisoned
+        cupy.cuda = SimpleNamespace(
+            runtime=SimpleNamespace(
+                getDevice=lambda: (card["major"], card["minor"]),
+                getDeviceProperties=lambda device: card,
+                free=lambda pointer: None,
+            )
+        )
+        sys.modules["cupy"] = cupy
+        try:
+            importlib.import_module("distgpu.backend.gpu")
+        finally:
+            del sys.modules["cupy"]
+    return sys.modules["distgpu.backend.gpu"]
+
+
+def _pointer(array):
+    assert array.flags.c_contiguous
+    return SimpleNamespace(data_ptr=lambda: array.ctypes.data, dtype=array.dtype.name)
+
+
+def _kind(argument):
+    if isinstance(argument, np.ndarray):
+        return argument.dtype, True
+    return None if argument is None else type(argument)
+
+
+def _library_product(x, y):
+    return np.matmul(x, y.T, dtype=np.int32 if x.dtype == np.int8 else np.float32)
+
+
+@contextmanager
+def interpreting(architecture=90):
+    """Yields a list that collects each launch as (kernel, kinds of arguments, constants)."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    import_backend()
+    launches = []
+
+    def launch(kernel, programs, *args, **constants):
+        launches.append((kernel, list(map(_kind, args)), constants))
+        with np.errstate(all="ignore"):
+            kernel.source[programs,](*map(argument, args), **constants)
+
+    def argument(value):
+        if isinstance(value, int):
+            return tl.tensor(interpreter.TensorHandle(np.array([value]), tl.int64), tl.int64)
+        return value if value is None else _pointer(value)
+
+    def widened(operand):
+        """The interpreter keeps bfloat16 as its bits, and would multiply those."""
+        if operand.dtype.scalar != tl.bfloat16:
+            return operand
+        values = operand.data.view(ml_dtypes.bfloat16).astype(np.float32)
+        return interpreter.TensorHandle(values, tl.float32)
+
+    def dot(builder, a, b, *rest, create_dot=interpreter.InterpreterBuilder.create_dot):
+        return create_dot(builder, widened(a), widened(b), *rest)
+
+    def binary(builder, a, b, operation, binary_op=interpreter.InterpreterBuilder.binary_op):
+        """The interpreter gives a comparison its operands' type, which breaks a scalar mask."""
+        result = binary_op(builder, a, b, operation)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
+
+    executor = interpreter.GridExecutor
+    with (
+        mock.patch.dict(card, major=architecture // 10, minor=architecture % 10),
+        mock.patch("distgpu.backend.gpu.launch.Kernel.__call__", launch),
+        mock.patch("distgpu.backend.gpu.screen.product", _library_product),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
+        mock.patch.object(interpreter.InterpreterBuilder, "binary_op", binary),
+        mock.patch.object(executor, "_init_args_hst", lambda self, args, named: (args, named)),
+        mock.patch.object(executor, "_restore_args_dev", lambda *args: None),
+    ):
+        yield launches

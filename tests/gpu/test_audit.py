@@ -1,0 +1,65 @@
+"""Every kernel compiles for every supported card, fits it, and keeps float32 free of float64."""
+
+import importlib
+import pkgutil
+
+import dask.config
+import numpy as np
+import pytest
+
+import distgpu
+from benchmarks.benchdata import embeddings
+from distgpu.backend.select import count_gpus, get_backend
+from tests.gpu.audit import audit, name_of
+from tests.gpu.standin import import_backend, interpreting
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(count_gpus() > 0, reason="records launches in the interpreter")
+
+# The most shared memory that one program may use, from the CUDA programming guide.
+SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
+
+
+def all_kernels():
+    package = import_backend()
+    found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    modules = [importlib.import_module(module.name) for module in found]
+    values = (value for module in modules for value in vars(module).values())
+    return {name_of(value) for value in values if isinstance(value, package.launch.Kernel)}
+
+
+def float32_workload():
+    """Reaches every kernel, every row of the tile table, and every branch taken at compile time."""
+    for width in (3, 128, 200, 600):
+        X = embeddings(np, 8, width)
+        distgpu.nearest(X, X)
+    distgpu.nearest(X.astype(np.float16), X, "inner_product", "split")
+    for width, dtype in (128, np.int8), (600, np.uint8):
+        X = np.eye(8, width, dtype=dtype)
+        distgpu.nearest(X, X)
+    X = embeddings(np, 40, 600)
+    distgpu.KMeans(3, "cosine", X[:3], max_iter=3).fit(X, sample_weight=np.ones(40))
+
+
+@pytest.mark.parametrize("architecture", SHARED_KIB)
+def test_float32_kernels(architecture):
+    with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
+        float32_workload()
+    get_backend.cache_clear()
+    reports = audit(architecture, launches)
+
+    assert {report.kernel for report in reports} == all_kernels(), "add it to the workload"
+    for report in reports:
+        assert not report.float64_instructions, report
+        assert report.shared_bytes <= SHARED_KIB[architecture] << 10, report
+        assert report.extra_parameters == len(import_backend().launch.SCRATCH_POINTERS), report
+
+
+def test_the_audit_catches_a_planted_float64():
+    import_backend()
+    from tests.gpu.planted import third
+
+    kinds = [(np.dtype(np.float32), True)]
+    planted, clean = audit(90, [(third, kinds, {"WIDEN": True}), (third, kinds, {"WIDEN": False})])
+    assert planted.float64_instructions
+    assert not clean.float64_instructions

@@ -1,0 +1,172 @@
+"""The GPU's kernels give the CPU backend's bits."""
+
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import distgpu
+from benchmarks.benchdata import embeddings
+from distgpu.backend.metrics import METRICS
+
+
+def assert_same_nearest(both, X, Y, metric="euclidean", method="fused"):
+    cpu, gpu = both(distgpu.nearest, X, Y, metric, method)
+    assert_array_equal(gpu[1], cpu[1])
+    assert_array_equal(gpu[0], cpu[0], strict=True)
+
+
+def assert_same_fit(both, X, sample_weight=None, **parameters):
+    cpu, gpu = both(lambda: distgpu.KMeans(**parameters).fit(X, sample_weight=sample_weight))
+    for name in (
+        "labels_",
+        "distances_",
+        "cluster_centers_",
+        "cluster_sizes_",
+        "inertia_",
+        "n_iter_",
+    ):
+        assert_array_equal(getattr(gpu, name), getattr(cpu, name), strict=True, err_msg=name)
+
+
+def near_ties(width, rows=150, centres=300, dtype=np.float32, seed=0):
+    """Centres come in close pairs, so that float16 cannot tell most winners."""
+    random = np.random.default_rng(seed)
+    X, Y = embeddings(np, rows, width, seed), embeddings(np, centres, width, seed + 1)
+    Y[1::3] = Y[::3] * (1 + 1e-4 * random.standard_normal(Y[::3].shape))
+    return X.astype(dtype), random.permutation(Y).astype(dtype)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("method", ["fused", "split"])
+def test_each_metric_and_method(both, metric, method):
+    assert_same_nearest(both, *near_ties(128), metric, method)
+
+
+@pytest.mark.parametrize("width", [1, 3, 200, 1009])
+def test_any_width(both, width):
+    assert_same_nearest(both, *near_ties(width, rows=40))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_float_types(both, dtype, metric):
+    assert_same_nearest(both, *near_ties(128, rows=40, dtype=dtype), metric)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "metric", "method"),
+    [
+        (np.int8, 128, "euclidean", "fused"),
+        (np.int8, 3, "inner_product", "split"),
+        (np.uint8, 3, "euclidean", "fused"),
+        (np.uint8, 1009, "inner_product", "fused"),
+        (np.uint8, 128, "cosine", "fused"),
+    ],
+)
+def test_bytes(both, dtype, width, metric, method):
+    limits, random = np.iinfo(dtype), np.random.default_rng(0)
+    X, Y = (random.integers(limits.min, limits.max + 1, (n, width), dtype) for n in (60, 100))
+    Y = np.concatenate([Y, Y[::-1], Y ^ (random.random(Y.shape) < 0.01).astype(dtype)])
+    assert_same_nearest(both, X, Y, metric, method)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "offset"),
+    [
+        (np.float32, 1e-35, 0),
+        (np.float32, 1e-30, 0),
+        (np.float32, 1e30, 0),
+        (np.float32, 3e37, 0),
+        (np.float32, 1, 1e5),
+        (np.float64, 1e-300, 0),
+        (np.float64, 1e300, 0),
+        (np.float64, 1, 1e12),
+    ],
+)
+def test_any_scale_and_offset(both, dtype, scale, offset):
+    X, Y = (a * dtype(scale) + dtype(offset) for a in near_ties(3, 30, 30, dtype))
+    assert_same_nearest(both, X, Y)
+    assert_same_nearest(both, X, Y, "cosine")
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "inner_product"])
+@pytest.mark.parametrize("factor", [1e6, 1e15])
+def test_outliers(both, metric, factor):
+    X, Y = near_ties(3, 20, 30)
+    X[5] *= factor
+    Y[7] *= factor
+    X[6] = Y[7]
+    assert_same_nearest(both, X, Y, metric)
+
+
+def test_all_zero_rows_under_cosine(both):
+    X, Y = near_ties(3, 40, 6)
+    X[::7], Y[2], Y[4] = 0, 0, 0
+    assert_same_nearest(both, np.concatenate([X, -X]), Y, "cosine")
+
+
+def test_a_tie_is_judged_by_a_winners_error_and_not_a_bystanders(both):
+    """Equal centres in lane 1 of the second tile and lane 9 of the first point at centre 73."""
+    random = np.random.default_rng(0)
+    Y = random.standard_normal((128, 3)).astype(np.float32) * 1e-2
+    Y[9] = Y[65] = [3, 4, 5]
+    Y[20] = Y[9] * np.float32(0.9999)
+    X = Y[9] + random.standard_normal((60, 3)).astype(np.float32)
+    assert_same_nearest(both, X, Y)
+
+
+def test_every_centre_a_candidate_in_several_batches(both, monkeypatch):
+    X, Y = near_ties(3, 300, 3)
+    both(distgpu.nearest, X[:1], Y)
+    monkeypatch.setattr(sys.modules["distgpu.backend.gpu.recheck"], "MARK_BYTES", 1)
+    assert_same_nearest(both, X, np.repeat(Y[:1], 3, axis=0))
+
+
+def test_candidates_far_apart_among_many_centres(both):
+    X, Y = near_ties(3, 10, 1200)
+    assert_same_nearest(both, X, np.concatenate([Y, Y]))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize(("name", "metric"), [("X", "euclidean"), ("Y", "cosine")])
+def test_a_value_that_is_not_finite_is_named(both, name, metric, bad):
+    arrays = dict(zip("XY", near_ties(3, 30, 30), strict=True))
+    arrays[name][17, 2] = bad
+
+    def refusal():
+        with pytest.raises(ValueError, match=f"{name} has NaN or infinity in row 17") as error:
+            distgpu.nearest(**arrays, metric=metric)
+        return str(error.value)
+
+    assert len(set(both(refusal))) == 1
+
+
+def test_kmeans_skips_only_rows_that_stay(both):
+    X = embeddings(np, 700, 3)
+    assert_same_fit(both, X, n_clusters=20, init=X[:20], max_iter=10)
+
+
+def test_kmeans_from_its_own_seeding(both):
+    assert_same_fit(both, embeddings(np, 200, 128), n_clusters=4, max_iter=2)
+
+
+def test_wide_weighted_spherical_kmeans(both):
+    X, weights = embeddings(np, 90, 1009).astype(np.float16), np.linspace(0, 3, 90)
+    X[3] = 0
+    assert_same_fit(both, X, weights, n_clusters=3, metric="cosine", init="random", max_iter=3)
+
+
+@pytest.mark.parametrize(("dtype", "outlier"), [(np.float32, 3e38), (np.float64, 1e30)])
+def test_kmeans_with_an_outlier_and_an_empty_cluster(both, dtype, outlier):
+    X = embeddings(np, 100, 3).astype(dtype) / 3
+    X[50, 1] = outlier
+    assert_same_fit(both, X, n_clusters=4, init=X[[0, 1, 1, 2]], max_iter=4, tol=0)
+
+
+def test_transform(both):
+    X = embeddings(np, 40, 128)
+    model = both(lambda: distgpu.KMeans(3, init=X[:3], max_iter=1).fit(X))[0]
+    assert_array_equal(*both(model.transform, X), strict=True)
