@@ -14,8 +14,8 @@ from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
 
 DIGIT_BITS = 23
-MAX_LIMBS = 13
-"""Enough for the whole range of float32. Float64 keeps 298 bits below a column's largest."""
+MAX_LIMBS = 92
+"""Enough for the whole range of float64."""
 
 
 @dataclass(frozen=True)

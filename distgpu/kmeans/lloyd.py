@@ -11,7 +11,7 @@ from distgpu.backend.protocol import Array, Backend, Rows, to_host
 from distgpu.kmeans.assignment import measure_rows, total_clusters
 from distgpu.kmeans.repairs import fill_empty_clusters, split_large_clusters
 from distgpu.kmeans.seeding import seed_centres
-from distgpu.kmeans.sums import Scales, Totals, scaled_weights, weighted_sum
+from distgpu.kmeans.sums import Scales, Totals, scaled_sum, scaled_weights, weighted_sum
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.shard import Job, Shard
 from distgpu.runtime.table import Handle, Table, add
@@ -125,8 +125,8 @@ def _deviation(table: Table, scales: Scales) -> float:
     totals = table.fold(_total_all, add, scales)
     mean = table.apply(_mean, table.job, totals, scales)
     mass = table.fetch(itemgetter(1), mean)
-    squares = weighted_sum(table, scales.weight_exponent, 2, _distances_from_mean, mean)
-    return (np.ldexp(squares, -scales.weight_exponent) / mass / table.width) ** 0.5
+    squares, scale = scaled_sum(table, scales.weight_exponent, 2, _distances_from_mean, mean)
+    return np.ldexp((squares / mass / table.width) ** 0.5, scale)
 
 
 def _total_all(shard: Shard, scales: Scales) -> Totals:

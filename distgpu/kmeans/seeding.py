@@ -14,6 +14,7 @@ from distgpu.runtime.table import Handle, Table
 
 BATCHES = 12
 MAX_BATCH = 4096
+MIN_CANDIDATES = 64
 SAMPLE_ROWS_A_CENTRE, MIN_SAMPLE, LARGE_SAMPLE = 16, 1 << 15, 1 << 22
 
 
@@ -103,7 +104,7 @@ def _plus_plus(
     while len(chosen) < count and (unit := gaps.max()) > 0:
         size = min(math.ceil(count / BATCHES), MAX_BATCH, count - len(chosen))
         costs = np.square(gaps / unit)
-        candidates = draw(weights * costs, size * trials)
+        candidates = draw(weights * costs, max(size * trials, MIN_CANDIDATES))
         distances, labels = nearest(candidates)
         gains = weights * (costs - np.square(np.minimum(distances, gaps) / unit))
         ranking = np.argsort(-np.bincount(to_host(labels), gains, len(candidates)), kind="stable")

@@ -121,20 +121,31 @@ def weighted_sum(
     table: Table, exponent: int, power: int, function: Callable[..., Array], *args: Any
 ) -> float:
     """Sum `function(shard, *args) ** power` over the rows, by weight. The power is 1 or 2."""
+    total, scale = scaled_sum(table, exponent, power, function, *args)
+    with np.errstate(over="ignore"):
+        return float(np.ldexp(total, scale * power + exponent))
+
+
+def scaled_sum(
+    table: Table, exponent: int, power: int, function: Callable[..., Array], *args: Any
+) -> tuple[float, int]:
+    """The same by scaled weights, with the values halved so many times that it stays in range."""
     largest = table.fetch(float, table.fold(_largest, maximum, function, *args))
     if not 0 < largest < math.inf:
-        return largest
+        return largest, 0
     scale = math.frexp(largest)[1]
     grid = Grid.covering(np.ones(1), np.full(1, SCALAR_FINEST), table.job.precision)
     sums = table.fold(_sum_terms, add, grid, exponent, scale, power, function, *args)
-    with np.errstate(over="ignore"):
-        return float(
-            np.ldexp(grid.value(np, table.fetch(to_host, sums)).item(), scale * power + exponent)
-        )
+    return grid.value(np, table.fetch(to_host, sums)).item(), scale
+
+
+def _counted(shard: Shard, values: Array) -> Array:
+    """A row of no weight must not set the scale of the others."""
+    return values if shard.weights is None else shard.backend.xp.where(shard.weights > 0, values, 0)
 
 
 def _largest(shard: Shard, function: Callable[..., Array], *args: Any) -> float:
-    return float(function(shard, *args).max())
+    return float(_counted(shard, function(shard, *args)).max())
 
 
 def _sum_terms(
@@ -146,7 +157,7 @@ def _sum_terms(
     function: Callable[..., Array],
     *args: Any,
 ) -> Array:
-    backend, terms = shard.backend, _halved(function(shard, *args), scale)
+    backend, terms = shard.backend, _halved(_counted(shard, function(shard, *args)), scale)
     column = _column(terms * terms if power == 2 else terms, shard.rows)
     sums, weights = grid.zeros(backend.xp, 1), scaled_weights(shard, exponent)
     backend.accumulate(sums, None, column, weights, backend.asarray(grid.anchors), None)
