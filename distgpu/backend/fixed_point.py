@@ -14,8 +14,6 @@ from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
 
 DIGIT_BITS = 23
-MAX_LIMBS = 92
-"""Enough for the whole range of float64."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Grid:
         limits = np.finfo(precision.dtype)
         top = np.frexp(largest)[1]
         bottom = np.frexp(np.minimum(finest, largest))[1] - 1
-        limbs = min(MAX_LIMBS, int((top - bottom).max()) // DIGIT_BITS + 1)
+        limbs = int((top - bottom).max()) // DIGIT_BITS + 1
 
         unit = top + 1 - DIGIT_BITS * np.arange(1, limbs + 1, dtype=np.int32)[:, None]
         shrink = np.maximum(unit[0] + limits.nmant + 2 - limits.maxexp, 0)

@@ -8,7 +8,7 @@ from distgpu.backend.gpu.prove import prove
 from distgpu.backend.gpu.recheck import recheck
 from distgpu.backend.gpu.reference import pair_distances
 from distgpu.backend.gpu.rows import form_of
-from distgpu.backend.gpu.screen import screen, screen_split
+from distgpu.backend.gpu.screen import BATCH_ROWS, screen, screen_split
 from distgpu.backend.gpu.sketch import (
     MAX_INTEGER_WIDTH,
     find_frame,
@@ -23,6 +23,11 @@ from distgpu.backend.protocol import Array, Rows
 
 def nearest(rows: Rows, centres: Rows, metric: Metric, method: str) -> tuple[Array, Array]:
     count, width = rows.values.shape
+    if count > BATCH_ROWS:
+        batches = (slice(start, start + BATCH_ROWS) for start in range(0, count, BATCH_ROWS))
+        found = [nearest(rows.take(batch), centres, metric, method) for batch in batches]
+        distances, labels = map(cp.concatenate, zip(*found, strict=True))
+        return distances, labels
     both_bytes = rows.values.itemsize == 1 and rows.values.dtype == centres.values.dtype
     integers = both_bytes and rows.units is None and width <= MAX_INTEGER_WIDTH
     tiles = tiles_for(current_card().architecture, width, integers)

@@ -7,7 +7,8 @@ import triton.language as tl
 
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, Form, append, listed, tile_slots
-from distgpu.backend.gpu.screen import LANES, read_leaders
+from distgpu.backend.gpu.screen import LANES, read_leader
+from distgpu.backend.gpu.shortlist import NOBODY, Shortlists, at_least, pack, quads
 from distgpu.backend.gpu.sketch import (
     CENTRE_EDGE,
     DOUBT,
@@ -24,62 +25,95 @@ from distgpu.backend.gpu.sketch import (
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Array
 
-BLOCK = tl.constexpr(512)
+BLOCK = tl.constexpr(256)
 
 
 @triton.jit
-def at_least(scores: tl.tensor, squares: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """The shortest distance that upper bounds on scores allow."""
-    return tl.sqrt(tl.maximum(squares * (1 - square_error(FORM)) - 2 * scores, 0.0))
+def _better_first(
+    a: tl.tensor, a_id: tl.tensor, b: tl.tensor, b_id: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    swap = b > a
+    return (
+        tl.maximum(a, b),
+        tl.where(swap, b_id, a_id),
+        tl.minimum(a, b),
+        tl.where(swap, a_id, b_id),
+    )
+
+
+@triton.jit
+def _winner_error(
+    row_errors: tl.tensor, y_edges: tl.tensor, label: tl.tensor, tied: tl.tensor
+) -> tl.tensor:
+    """How far the best score may be above the truth. After a tie, any lane may be the winner."""
+    if y_edges.dtype.element_ty == tl.bfloat16:
+        reaches, doubts = tl.zeros_like(row_errors), tl.zeros_like(row_errors)
+        for lane in range(tl.max(tl.where(tied, LANES, 1))):
+            edge = y_edges + (label + tl.where(tied, lane, 0)) * CENTRE_EDGE
+            reaches = tl.maximum(reaches, tl.load(edge + REACH).to(tl.float32))
+            doubts = tl.maximum(doubts, tl.load(edge + DOUBT).to(tl.float32))
+        row_errors = 2.01 * row_errors * reaches + doubts
+    return row_errors
 
 
 @Kernel
 def _prove(
     labels: tl.tensor,
-    bounds: tl.tensor,
     unproven: tl.tensor,
     counters: tl.tensor,
     leaders: tl.tensor,
     x_edges: tl.tensor,
     y_edges: tl.tensor,
     order: tl.tensor,
+    listed_centres: tl.tensor,
+    lows: tl.tensor,
+    bounds: tl.tensor,
     count: tl.tensor,
-    spans: tl.tensor,
+    parts: tl.tensor,
+    centres: tl.tensor,
     FORM: tl.constexpr,
     PRODUCT: tl.constexpr,
 ) -> None:
     slots, exists = tile_slots(tl.program_id(0), count, BLOCK)
     ids = listed(order, slots)
-    best, second, label = read_leaders(leaders, slots, spans)
+    rest, nobody = tl.full((BLOCK,), -INFINITY, tl.float32), tl.full((BLOCK,), NOBODY, tl.int32)
+    best, second, third, fourth = rest, rest, rest, rest
+    best_id, second_id, third_id, fourth_id = nobody, nobody, nobody, nobody
+    for part in range(parts):
+        score, centre, runner_up = read_leader(leaders, part, slots, count)
+        best, best_id, score, centre = _better_first(best, best_id, score, centre)
+        second, second_id, score, centre = _better_first(second, second_id, score, centre)
+        third, third_id, score, centre = _better_first(third, third_id, score, centre)
+        fourth, fourth_id, score, centre = _better_first(fourth, fourth_id, score, centre)
+        rest = tl.maximum(rest, tl.maximum(score, runner_up))
+
     x_edges += ids * ROW_EDGE
-    errors, squares = tl.load(x_edges + ERROR), tl.load(x_edges + SQUARE)
+    squares = tl.load(x_edges + SQUARE)
     # An all-zero row is as far from every centre, and after a NaN no score means anything.
     settled = (squares < 0) | (tl.load(counters + FAILED) != 0)
-    # After a tie the screen knows only a run of lanes that holds a winner.
-    tied = ~settled & (second == best)
-    label = tl.where(settled, 0, tl.where(tied, label & -LANES, label))
-
-    if y_edges.dtype.element_ty == tl.bfloat16:
-        reaches, doubts = tl.zeros_like(best), tl.zeros_like(best)
-        for lane in range(tl.max(tl.where(tied, LANES, 1))):
-            edge = y_edges + (label + tl.where(tied, lane, 0)) * CENTRE_EDGE
-            reaches = tl.maximum(reaches, tl.load(edge + REACH).to(tl.float32))
-            doubts = tl.maximum(doubts, tl.load(edge + DOUBT).to(tl.float32))
-        errors = 2.01 * errors * reaches + doubts
+    tied = ~settled & (rest == best)
+    label = tl.where(settled, 0, tl.where(tied, best_id & -LANES, best_id))
+    errors = _winner_error(tl.load(x_edges + ERROR), y_edges, label, tied)
     threshold = tl.where(squares < INFINITY, best - errors - tl.abs(best) * 2.0**-21, -INFINITY)
     if not PRODUCT:
         # A rival within the reference's own rounding could still tie, or win.
         farthest = squares * (1 + square_error(FORM)) - 2 * threshold
         threshold -= farthest * FORM.precision.error
-    proven = settled | (second < threshold)
+    doubtful = exists & ~settled & (tl.maximum(second, rest) >= threshold)
 
     tl.store(labels + ids, label, exists)
-    tl.store(x_edges + THRESHOLD, threshold, exists & ~proven)
-    append(unproven, counters + UNPROVEN, ids, exists & ~proven)
+    tl.store(x_edges + THRESHOLD, threshold, doubtful)
+    append(unproven, counters + UNPROVEN, ids, doubtful)
     if bounds is not None:
-        lower = at_least(tl.where(proven, second, best), squares, FORM)
-        tl.store(bounds + 2 * ids, tl.where(settled, 0.0, tl.sqrt(farthest)), exists)
-        tl.store(bounds + 2 * ids + 1, lower, exists)
+        upper = tl.where(settled, INFINITY, tl.sqrt(farthest))
+        found = pack(upper, upper, at_least(rest, squares, FORM), squares)
+        tl.store(quads(bounds, ids), found, exists[:, None])
+        four = pack(best_id, second_id, third_id, fourth_id)
+        tl.store(
+            quads(listed_centres, ids), tl.where(four < centres, four, NOBODY), exists[:, None]
+        )
+        found = at_least(pack(best, second, third, fourth), squares[:, None], FORM)
+        tl.store(quads(lows, ids), found, exists[:, None])
 
 
 def prove(
@@ -91,14 +125,16 @@ def prove(
     form: Form,
     metric: Metric,
     order: Array | None = None,
-    bounds: Array | None = None,
+    shortlists: Shortlists | tuple[None, None, None] = (None, None, None),
 ) -> Array:
-    """Store the winners, and return a list of unproven rows whose length is in the counters.
-
-    `bounds` gets an upper bound on each row's distance to its centre, and a lower one to the rest.
-    """
-    count, spans, _ = leaders.shape
+    """Store the winners, and return a list of unproven rows whose length is in the counters."""
+    parts, _, count = leaders.shape
     unproven = cp.empty(count, np.int64)
-    arrays = labels, bounds, unproven, counters, leaders, rows.edges, centres.edges, order
-    _prove(ceil_div(count, BLOCK.value), *arrays, count, spans, FORM=form, PRODUCT=metric.product)
+    _prove(
+        ceil_div(count, BLOCK.value),
+        *(labels, unproven, counters, leaders, rows.edges, centres.edges, order, *shortlists),
+        *(count, parts, centres.length),
+        FORM=form,
+        PRODUCT=metric.product,
+    )
     return unproven

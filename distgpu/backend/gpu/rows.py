@@ -47,7 +47,7 @@ def _form(width: int, precision: Precision) -> Form:
 def tile_slots(
     tile: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's positions, and which exist. Those past the end repeat the last, so loads need no mask."""
+    """A tile's positions, and which exist. The others repeat the last, so loads need no mask."""
     slots = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
     return tl.minimum(slots, count - 1), slots < count
 

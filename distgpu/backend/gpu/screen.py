@@ -1,4 +1,4 @@
-"""Score every pair on tensor cores, and keep each row's two best scores."""
+"""Score every pair on tensor cores, and keep only each row's leaders."""
 
 from typing import NamedTuple
 
@@ -15,9 +15,11 @@ from distgpu.backend.gpu.sketch import CENTRE_EDGE, ERROR, LOWEST_INTEGER, REACH
 from distgpu.backend.gpu.tiles import Tiles, reduction_tiles
 from distgpu.backend.protocol import Array
 
-LANES = tl.constexpr(64)
+LANES, PARTS = tl.constexpr(64), tl.constexpr(4)
 PROGRAMS_A_MULTIPROCESSOR = 2
 PRODUCT_BYTES = 256 << 20
+BATCH_ROWS = 1 << 24
+"""The most rows in one screen, which bounds its scratch memory."""
 
 
 class Spans(NamedTuple):
@@ -27,9 +29,9 @@ class Spans(NamedTuple):
     length: int
 
     @classmethod
-    def of(cls, rows: int, centres: int, tiles: Tiles) -> "Spans":
+    def of(cls, rows: int, centres: int, tiles: Tiles, least: int = 1) -> "Spans":
         programs = PROGRAMS_A_MULTIPROCESSOR * current_card().multiprocessors
-        wanted = max(tiles.spans, programs // ceil_div(rows, tiles.rows))
+        wanted = max(least, tiles.spans, programs // ceil_div(rows, tiles.rows))
         length = ceil_div(centres, tiles.centres * wanted) * tiles.centres
         return cls(ceil_div(centres, length), length)
 
@@ -48,7 +50,7 @@ def locate(
 def hold_rows(
     x: tl.tensor, x_edges: tl.tensor, ids: tl.tensor, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """What stays loaded while the centres pass: the rows, or pointers if they are wide, and edges."""
+    """What stays loaded while the centres pass: rows, or pointers to wide ones, and edges."""
     held = x + ids[:, None] * TILES.width + tl.arange(0, TILES.depth)[None, :]
     if TILES.depth == TILES.width:
         held = tl.load(held)
@@ -105,11 +107,12 @@ def _screen(
     length: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
-    """Store each row's best score in a span, its runner-up, and the best's centre.
+    """Store the best score in each part of a span, its centre, and its runner-up.
 
-    Centres are sorted two ways: into lanes by their number modulo 64, and into groups, each with
-    at most one centre of a lane. The runner-up is in another lane or another group than the winner,
-    so two running maxima find both, with no index for each score. A group is what one thread holds.
+    A part is the quarter of the centres that one thread sees, so threads never exchange a score.
+    Its centres are sorted two ways: into lanes by their number modulo 64, and into folds of 64. The
+    runner-up is in another lane or another fold than the winner, so two running maxima find both,
+    with no index for each score.
     """
     ROWS: tl.constexpr = TILES.rows
     FOLDS: tl.constexpr = TILES.centres // LANES
@@ -119,10 +122,10 @@ def _screen(
     slots, exists = tile_slots(tile, count, ROWS)
     held, edge = hold_rows(x, x_edges, listed(order, slots), TILES)
 
-    lane_best = tl.full((ROWS, LANES), LOWEST, SCORE)
-    group_best = tl.full((ROWS, FOLDS * 4), LOWEST, SCORE)
-    group_second = tl.full((ROWS, FOLDS * 4), LOWEST, SCORE)
-    group_start = tl.zeros((ROWS, FOLDS * 4), tl.int32)
+    lane_best = tl.full((ROWS, LANES // 8, PARTS, 2), LOWEST, SCORE)
+    fold_best = tl.full((ROWS, FOLDS, PARTS), LOWEST, SCORE)
+    fold_second = tl.full((ROWS, FOLDS, PARTS), LOWEST, SCORE)
+    fold_start = tl.full((ROWS, FOLDS, PARTS), 0, tl.int32)
     for start in range(first, end, TILES.centres):
         if products is None:
             scores = multiply(held, y, start, TILES)
@@ -131,49 +134,53 @@ def _screen(
             pointers = products + tl.multiple_of(row_starts, LANES)[:, None]
             scores = tl.load(pointers + tl.arange(0, TILES.centres)[None, :])
         scores = add_edges(scores, edge, y_edges, start, TILES)
-        lane_best = tl.maximum(lane_best, tl.max(tl.reshape(scores, (ROWS, FOLDS, LANES)), 1))
-        groups = tl.max(tl.max(tl.reshape(scores, (ROWS, FOLDS, LANES // 8, 4, 2)), 4), 2)
-        groups = tl.reshape(groups, (ROWS, FOLDS * 4))
-        group_second = tl.maximum(group_second, tl.minimum(group_best, groups))
-        group_start = tl.where(groups > group_best, start, group_start)
-        group_best = tl.maximum(group_best, groups)
+        scores = tl.reshape(scores, (ROWS, FOLDS, LANES // 8, PARTS, 2))
+        lane_best = tl.maximum(lane_best, tl.max(scores, 1))
+        folds = tl.max(tl.max(scores, 4), 2)
+        fold_second = tl.maximum(fold_second, tl.minimum(fold_best, folds))
+        fold_start = tl.where(folds > fold_best, start, fold_start)
+        fold_best = tl.maximum(fold_best, folds)
 
-    best, lanes = tl.max(group_best, 1), tl.arange(0, LANES)[None, :]
-    group_start += tl.arange(0, FOLDS * 4)[None, :] // 4 * LANES
-    lane = tl.max(tl.where(lane_best == best[:, None], lanes, 0), 1)
-    fold = tl.max(tl.where(group_best == best[:, None], group_start, 0), 1)
-    other_lanes = tl.max(tl.where(lanes == lane[:, None], LOWEST, lane_best), 1)
-    other_groups = tl.max(tl.where(group_start == fold[:, None], group_second, group_best), 1)
-    leaders += (slots * spans + span) * 3
-    tl.store(leaders, best.to(tl.float32), exists)
-    tl.store(leaders + 1, tl.maximum(other_lanes, other_groups).to(tl.float32), exists)
-    tl.store(leaders + 2, (fold + lane).to(tl.float32, bitcast=True), exists)
+    best = tl.max(fold_best, 1)
+    fold_start += tl.arange(0, FOLDS)[None, :, None] * LANES
+    fold = tl.max(tl.where(fold_best == best[:, None, :], fold_start, 0), 1)
+    other_folds = tl.max(tl.where(fold_start == fold[:, None, :], fold_second, fold_best), 1)
+    lanes = tl.reshape(tl.arange(0, LANES), (1, LANES // 8, PARTS, 2))
+    lane = _part_max(tl.where(lane_best == best[:, None, :, None], lanes, 0))
+    other_lanes = _part_max(tl.where(lanes == lane[:, None, :, None], LOWEST, lane_best))
+
+    leaders += (span * PARTS + tl.arange(0, PARTS))[None, :] * 3 * count + slots[:, None]
+    tl.store(leaders, best.to(tl.float32), exists[:, None])
+    tl.store(leaders + count, (fold + lane).to(tl.float32, bitcast=True), exists[:, None])
+    second = tl.maximum(other_lanes, other_folds).to(tl.float32)
+    tl.store(leaders + 2 * count, second, exists[:, None])
 
 
 @triton.jit
-def read_leaders(
-    leaders: tl.tensor, slots: tl.tensor, spans: tl.tensor
+def _part_max(by_lane: tl.tensor) -> tl.tensor:
+    return tl.max(tl.max(by_lane, 3), 1)
+
+
+@triton.jit
+def read_leader(
+    leaders: tl.tensor, part: tl.tensor, slots: tl.tensor, count: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The best score over all spans, the runner-up, and the best's centre."""
-    leaders += slots * spans * 3
-    best, second, label = tl.load(leaders), tl.load(leaders + 1), tl.load(leaders + 2)
-    for span in range(1, spans):
-        rival = tl.load(leaders + span * 3)
-        second = tl.maximum(
-            tl.maximum(second, tl.load(leaders + span * 3 + 1)), tl.minimum(best, rival)
-        )
-        label = tl.where(rival > best, tl.load(leaders + span * 3 + 2), label)
-        best = tl.maximum(best, rival)
-    return best, second, label.to(tl.int32, bitcast=True).to(tl.int64)
+    """A part's best score, its centre, and its runner-up.
+
+    If the two scores are equal, the centre is only some lane of the fold that holds a winner.
+    """
+    leaders += count * part * 3 + slots
+    centre = tl.load(leaders + count).to(tl.int32, bitcast=True)
+    return tl.load(leaders), centre, tl.load(leaders + 2 * count)
 
 
-def screen(rows: Sketch, centres: Sketch, tiles: Tiles, order: Array | None = None) -> Array:
-    """The leaders (row, span, 3) of the rows listed in `order`, or of all."""
+def screen(
+    rows: Sketch, centres: Sketch, tiles: Tiles, order: Array | None = None, least_spans: int = 1
+) -> Array:
+    """The leaders (part, 3, row) of the rows listed in `order`, or of all."""
     count = rows.length if order is None else len(order)
-    spans = Spans.of(count, centres.length, tiles)
-    leaders = cp.empty((count, spans.number, 3), np.float32)
-    _launch(leaders, rows, centres, order, None, spans, tiles)
-    return leaders
+    spans = Spans.of(count, centres.length, tiles, least_spans)
+    return _launch(rows, centres, order, None, count, spans, tiles)
 
 
 def screen_split(rows: Sketch, centres: Sketch, tiles: Tiles) -> Array:
@@ -182,23 +189,25 @@ def screen_split(rows: Sketch, centres: Sketch, tiles: Tiles) -> Array:
     padded = centres.values[: ceil_div(centres.length, LANES.value) * LANES.value]
     batch = min(rows.length, max(1, PRODUCT_BYTES // (4 * len(padded) * tiles.rows)) * tiles.rows)
     spans = Spans.of(batch, centres.length, tiles)
-    leaders = cp.empty((rows.length, spans.number, 3), np.float32)
+    leaders = []
     for start in range(0, rows.length, batch):
         values, edges = rows.values[start : start + batch], rows.edges[start : start + batch]
-        part, products = Sketch(values, edges, len(values)), product(values, padded)
-        _launch(leaders[start : start + batch], part, centres, None, products, spans, tiles)
-    return leaders
+        some, products = Sketch(values, edges, len(values)), product(values, padded)
+        leaders.append(_launch(some, centres, None, products, len(values), spans, tiles))
+    return leaders[0] if len(leaders) == 1 else cp.concatenate(leaders, axis=2)
 
 
 def _launch(
-    leaders: Array,
     rows: Sketch,
     centres: Sketch,
     order: Array | None,
     products: Array | None,
+    count: int,
     spans: Spans,
     tiles: Tiles,
-) -> None:
+) -> Array:
+    leaders = cp.empty((spans.number * PARTS.value, 3, count), np.float32)
     arrays = leaders, rows.values, rows.edges, centres.values, centres.edges, order, products
-    programs = ceil_div(len(leaders), tiles.rows) * spans.number
-    _screen(programs, *arrays, len(leaders), centres.length, *spans, TILES=tiles, **tiles.options)
+    programs = ceil_div(count, tiles.rows) * spans.number
+    _screen(programs, *arrays, count, centres.length, *spans, TILES=tiles, **tiles.options)
+    return leaders

@@ -25,7 +25,7 @@ ERROR, SQUARE, THRESHOLD = map(tl.constexpr, range(3))
 CENTRE_EDGE = tl.constexpr(16)
 REACH, DOUBT = tl.constexpr(3), tl.constexpr(4)
 # The counters of one search.
-FAILED, UNPROVEN, HOPEFUL, STALE = map(tl.constexpr, range(4))
+FAILED, UNPROVEN, HOPEFUL, CONTESTED, STALE = map(tl.constexpr, range(5))
 
 SAMPLE_ROWS = tl.constexpr(32)
 TYPICAL = tl.constexpr(8.0)
@@ -48,7 +48,7 @@ class Sketch(NamedTuple):
 
 
 def new_counters() -> Array:
-    return cp.zeros(4, np.int64)
+    return cp.zeros(5, np.int64)
 
 
 @triton.jit

@@ -33,7 +33,7 @@ class Tiles:
 # The first entry that holds a row's bytes is taken; the last is for all wider rows.
 _HOPPER = {
     128: Tiles(128, 64, warps=4, stages=3, registers=168),
-    256: Tiles(128, 64, warps=4, stages=3, registers=168),
+    256: Tiles(128, 64, warps=4, stages=3),
     512: Tiles(128, 64, warps=8, stages=4),
     None: Tiles(128, 256, warps=8, stages=3, spans=4),
 }
