@@ -9,9 +9,9 @@ from numpy.testing import assert_array_equal
 from scipy.spatial.distance import cdist
 
 import distgpu
+from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import METRICS
 from distgpu.backend.precision import precision_for
-from distgpu.backend.protocol import to_host
 from distgpu.backend.select import get_backend
 
 FITTED = ("cluster_centers_", "cluster_sizes_", "labels_", "distances_", "inertia_", "n_iter_")

@@ -95,7 +95,7 @@ class Backend(Protocol):
     ) -> tuple[Array, Array]:
         """Each row's best reference distance, and the lowest centre that has it."""
 
-    def track(self, rows: Rows, metric: Metric) -> Tracker: ...
+    def track(self, rows: Rows, metric: Metric, n_centres: int) -> Tracker: ...
 
     def extent(self, rows: Rows, weights: Array | None) -> Array:
         """Each weighted column's largest magnitude and its finest bit, as two rows."""
@@ -116,7 +116,3 @@ class Backend(Protocol):
 
         `anchors` come from a `Grid`. With no moves, every row joins cluster 0.
         """
-
-
-def to_host(array: Any) -> np.ndarray:
-    return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)

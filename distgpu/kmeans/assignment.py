@@ -5,22 +5,25 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
-from distgpu.backend.protocol import Array, Drift, Rows, to_host
+from distgpu.backend.protocol import Array, Drift, Rows
 from distgpu.kmeans.sums import Scales, Totals, scaled_weights
 from distgpu.runtime.shard import Shard
 
 MOVER_SHARE = 8
 """One centre in this many, those that moved most, is scored again each round."""
+MOVER_CLUSTERS = 384
+"""With fewer, reading a row to score some centres costs about as much as scoring them all."""
 
 
 class Assignment:
     """Scratch: what it returns depends on the centres alone, and never on earlier ones."""
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, n_clusters: int) -> None:
         # No reference to the shard: a cycle would keep its memory until the collector runs.
         self._backend, self._rows, self._metric = shard.backend, shard.rows, shard.job.metric
-        self._tracker = shard.backend.track(shard.rows, shard.job.metric)
+        self._tracker = shard.backend.track(shard.rows, shard.job.metric, n_clusters)
         self._centres: Rows | None = None
         self._distances: Array | None = None
         self._totals: Totals | None = None
@@ -37,10 +40,8 @@ class Assignment:
         self.labels = self._tracker.assign(centres, drift)
         self._centres, self._distances = centres, None
 
-    def _drift(self, distances: Array, moved: np.ndarray) -> Drift | None:
-        count = max(1, len(moved) // MOVER_SHARE)
-        if count == len(moved):
-            return None
+    def _drift(self, distances: Array, moved: np.ndarray) -> Drift:
+        count = len(moved) // MOVER_SHARE if len(moved) >= MOVER_CLUSTERS else 0
         order = np.argpartition(-moved, count)
         rest = int(order[count])
         return Drift(distances, self._backend.asarray(order[:count]), distances[rest : rest + 1])
@@ -65,7 +66,7 @@ class Assignment:
 @contextmanager
 def assigned(shard: Shard, centres: Array) -> Iterator[Assignment]:
     """Borrow the shard's assignment, so that a failed or concurrent task never sees half of one."""
-    assignment = shard.scratch.pop("assignment", None) or Assignment(shard)
+    assignment = shard.scratch.pop("assignment", None) or Assignment(shard, len(centres))
     assignment.follow(shard.prepare(centres))
     yield assignment
     shard.scratch["assignment"] = assignment

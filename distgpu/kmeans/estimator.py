@@ -16,9 +16,10 @@ from sklearn.base import (
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import METRICS
 from distgpu.backend.precision import Precision, precision_for
-from distgpu.backend.protocol import MAX_CLUSTERS, Array, to_host
+from distgpu.backend.protocol import MAX_CLUSTERS, Array
 from distgpu.distances.nearest import require_choice
 from distgpu.kmeans.assignment import label_rows
 from distgpu.kmeans.lloyd import Options, fit_kmeans, inertia

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
-from distgpu.backend.protocol import Array, Backend, Rows, to_host
+from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.kmeans.assignment import measure_rows, total_clusters
 from distgpu.kmeans.repairs import fill_empty_clusters, split_large_clusters
 from distgpu.kmeans.seeding import seed_centres
@@ -83,8 +84,7 @@ def _round(table: Table, centres: Handle, scales: Scales, balance: bool) -> tupl
 def _move_centres(
     backend: Backend, job: Job, centres: Array, totals: Totals, scales: Scales, balance: bool
 ) -> tuple[Array, Change]:
-    masses = scales.masses(backend, totals)
-    means = scales.means(backend, totals, masses).astype(job.precision.dtype, copy=False)
+    means, masses = scales.means(backend, totals, job.precision), scales.masses(backend, totals)
     stays = masses <= 0
     if balance:
         split_large_clusters(backend, means, masses)
@@ -139,8 +139,7 @@ def _total_all(shard: Shard, scales: Scales) -> Totals:
 
 
 def _mean(backend: Backend, job: Job, totals: Totals, scales: Scales) -> tuple[Array, float]:
-    masses = scales.masses(backend, totals)
-    return scales.means(backend, totals, masses).astype(job.precision.dtype), masses.item()
+    return scales.means(backend, totals, job.precision), scales.masses(backend, totals).item()
 
 
 def _distances_from_mean(shard: Shard, mean: tuple[Array, float]) -> Array:

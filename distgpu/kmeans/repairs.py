@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distgpu.backend.protocol import Array, Backend, Rows, to_host
+from distgpu.backend.arrays import to_host
+from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.kmeans.assignment import assigned
 from distgpu.kmeans.sums import Scales, Totals, scaled_weights
 from distgpu.runtime.shard import Job, Shard
@@ -63,7 +64,9 @@ def _relocate(backend: Backend, job: Job, totals: Totals, scales: Scales, far: F
     if not len(far.labels):
         return totals
     empty = np.flatnonzero(scales.masses(backend, totals) <= 0)[: len(far.labels)]
-    moves = backend.list_moves(*map(backend.asarray, (empty, far.labels)), len(totals.sizes))
+    moves = backend.list_moves(
+        backend.asarray(empty), backend.asarray(far.labels), len(totals.sizes)
+    )
     weights = backend.asarray(far.weights) if scales.weights else None
     totals = totals.copy()
     scales.accumulate(

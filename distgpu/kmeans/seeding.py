@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
-from distgpu.backend.protocol import Array, Backend, Rows, to_host
+from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.kmeans.sums import scaled_weights
 from distgpu.runtime.shard import Job, Shard
 from distgpu.runtime.table import Handle, Table
 
-BATCHES = 12
+BATCHES = 8
 MAX_BATCH = 4096
-MIN_CANDIDATES = 64
-SAMPLE_ROWS_A_CENTRE, MIN_SAMPLE, LARGE_SAMPLE = 16, 1 << 15, 1 << 22
+MIN_CANDIDATES, MAX_TRIALS = 64, 6
+SAMPLE_ROWS_A_CENTRE, MIN_SAMPLE, LARGE_SAMPLE = 16, 1 << 14, 1 << 22
 
 
 def seed_centres(
@@ -58,7 +59,9 @@ def _sample(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ascending row numbers, drawn by weight without repeats, and the weight each stands for."""
     if not table.weighted:
-        return np.sort(random.choice(table.n_rows, size, replace=False)), np.ones(size)
+        return np.sort(random.choice(table.n_rows, size, replace=False, shuffle=False)), np.ones(
+            size
+        )
 
     def merge(backend: Backend, parts: Sequence[Race]) -> Race:
         return Race(*map(np.concatenate, zip(*parts, strict=True))).first(size + 1)
@@ -91,26 +94,31 @@ def _plus_plus(
 
     def nearest(ids: np.ndarray) -> tuple[np.ndarray, Array]:
         distances, labels = backend.nearest(sample, take(ids), EUCLIDEAN, "fused")
-        return np.minimum(to_host(distances), job.precision.largest, dtype=float), labels
+        return to_host(distances), labels
 
     def draw(shares: np.ndarray, size: int) -> np.ndarray:
-        cumulative = np.cumsum(shares)
-        return np.unique(np.searchsorted(cumulative, (1 - random.random(size)) * cumulative[-1]))
+        """Distinct rows, in rising order."""
+        cumulative = np.cumsum(shares, dtype=float)
+        ids = np.searchsorted(cumulative, np.sort(1 - random.random(size)) * cumulative[-1])
+        return ids[np.diff(ids, prepend=-1) > 0]
 
     if job.metric.unit_rows:
         weights = weights * to_host(values.any(axis=1))  # an all-zero row has no direction
-    chosen = draw(weights, 1)
-    gaps, trials = nearest(chosen)[0] * (weights > 0), 2 + int(math.log(count))
+    chosen, trials = draw(weights, 1), min(2 + int(math.log(count)), MAX_TRIALS)
+    gaps = np.minimum(nearest(chosen)[0], job.precision.largest) * (weights > 0)
     while len(chosen) < count and (unit := gaps.max()) > 0:
         size = min(math.ceil(count / BATCHES), MAX_BATCH, count - len(chosen))
-        costs = np.square(gaps / unit)
-        candidates = draw(weights * costs, max(size * trials, MIN_CANDIDATES))
+        costs = np.square(gaps / unit, dtype=float) * weights
+        candidates = draw(costs, max(size * trials, MIN_CANDIDATES))
         distances, labels = nearest(candidates)
-        gains = weights * (costs - np.square(np.minimum(distances, gaps) / unit))
-        ranking = np.argsort(-np.bincount(to_host(labels), gains, len(candidates)), kind="stable")
-        best = candidates[ranking[:size]]
+        closer = np.flatnonzero(distances < gaps)
+        savings = costs[closer] * (1 - np.square(distances[closer] / gaps[closer]))
+        gains = np.bincount(to_host(labels)[closer], savings, len(candidates))
+        best = candidates[np.argsort(-gains, kind="stable")[:size]]
         best = best[_apart(backend, take(best), gaps[best])]
-        chosen, gaps = np.append(chosen, best), np.minimum(gaps, nearest(best)[0])
+        chosen = np.append(chosen, best)
+        if len(chosen) < count:
+            np.minimum(gaps, nearest(best)[0], out=gaps)
 
     # Fewer distinct rows than centres: the rest repeat the first, and so win no row.
     return take(np.append(chosen, np.repeat(chosen[0], count - len(chosen)))).values
@@ -118,6 +126,6 @@ def _plus_plus(
 
 def _apart(backend: Backend, ranked: Rows, gaps: np.ndarray) -> np.ndarray:
     """Whether each candidate keeps half its cost once the better ones are centres."""
-    reach = backend.asarray((gaps * 0.5**0.5).astype(ranked.precision.dtype)[:, None])
+    reach = backend.asarray(gaps[:, None] * 0.5**0.5)
     close = backend.matrix(ranked, ranked, EUCLIDEAN) <= reach
     return to_host(close.argmax(axis=1)) == np.arange(len(gaps))

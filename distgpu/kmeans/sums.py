@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.fixed_point import Grid
-from distgpu.backend.protocol import Array, Backend, Rows, to_host
+from distgpu.backend.precision import Precision
+from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.runtime.shard import Shard
 from distgpu.runtime.table import Table, add, maximum
 
@@ -68,10 +70,15 @@ class Scales:
             return self.weights.value(np, to_host(totals.weights))[:, 0]
         return to_host(totals.sizes).astype(float)
 
-    def means(self, backend: Backend, totals: Totals, masses: np.ndarray) -> Array:
-        """Each cluster's mean in float64, or zeros if it has no weight."""
-        divisors = backend.asarray(np.where(masses > 0, masses, 1)[:, None])
-        return self.rows.value(backend.xp, totals.sums, divisors)
+    def means(self, backend: Backend, totals: Totals, precision: Precision) -> Array:
+        """Each cluster's mean, or zeros if it has no weight."""
+        xp = backend.xp
+        if self.weights:
+            masses = self.weights.value(xp, totals.weights)
+            divisors = xp.where(masses > 0, masses, 1)
+        else:
+            divisors = xp.maximum(totals.sizes, 1)[:, None]
+        return self.rows.value(xp, totals.sums, divisors).astype(precision.dtype, copy=False)
 
 
 def _column(vector: Array, like: Rows) -> Rows:

@@ -16,7 +16,8 @@ from dask.utils import funcname
 from distributed import Client, Future, Worker, get_worker, wait
 from numpy.typing import DTypeLike
 
-from distgpu.backend.protocol import Array, cpu_threads, to_host
+from distgpu.backend.arrays import to_host
+from distgpu.backend.protocol import Array, cpu_threads
 from distgpu.backend.select import get_backend
 from distgpu.runtime import progress
 from distgpu.runtime.inputs import BadRowError, Home, Input, is_dask

@@ -3,16 +3,15 @@
 import os
 import sys
 from enum import Enum, auto
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from distgpu.backend.arrays import on_gpu, to_gpu, to_host
 from distgpu.backend.precision import MAX_WIDTH, STORED_TYPES
-from distgpu.backend.protocol import Array, Backend, to_host
+from distgpu.backend.protocol import Array, Backend
 from distgpu.runtime.dataset import Dataset, open
 
-_DLPACK_CUDA_DEVICES = (2, 13)  # device and managed memory
 _SCAN_VALUES = 1 << 24
 
 
@@ -79,10 +78,12 @@ class Input(NamedTuple):
     def like(self, result: Array) -> Any:
         """A per-row result in the form that suits this input."""
         if self.home is Home.DEVICE:
-            return import_module("cupy").asarray(result)
+            return to_gpu(result)
         if self.home is Home.HOST:
             return to_host(result)
-        return import_module("dask.array").from_array(to_host(result), name=False)
+        import dask.array as da
+
+        return da.from_array(to_host(result), name=False)
 
 
 def stored_type(dtype: np.dtype) -> np.dtype:
@@ -95,7 +96,10 @@ def load(data: Any, backend: Backend) -> Array:
     if isinstance(data, Dataset):
         values = data.read(backend)
     else:
-        values = backend.asarray(data.compute(scheduler="threads") if is_dask(data) else data)
+        values = data.compute(scheduler="threads") if is_dask(data) else data
+        if isinstance(values, np.ndarray):  # a GPU takes neither byte order nor every size
+            values = values.astype(stored_type(values.dtype), copy=False)
+        values = backend.asarray(values)
     return values if values.dtype in STORED_TYPES else values.astype(stored_type(values.dtype))
 
 
@@ -159,12 +163,10 @@ def _convert(data: Any, name: str) -> tuple[Any, Home]:
     if is_dask(data):
         _require_reachable(data, name)
         return _with_known_chunks(data), Home.LAZY
-    if hasattr(data, "__dlpack_device__") and not isinstance(data, np.ndarray):
-        if data.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES:
-            return import_module("cupy").from_dlpack(data), Home.DEVICE
+    if on_gpu(data):
+        return to_gpu(data), Home.DEVICE
+    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
         return np.from_dlpack(data), Home.HOST
-    if hasattr(data, "__cuda_array_interface__"):
-        return import_module("cupy").asarray(data), Home.DEVICE
     return _as_numbers(data, name), Home.HOST
 
 

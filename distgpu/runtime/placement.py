@@ -46,7 +46,7 @@ def open_table(
 ) -> Table:
     """Load rows on the current client's workers, or in this process. Use it in a `with` block."""
     setting = backend_setting()
-    client = None if rows.home is Home.DEVICE else current_client()
+    client: Any = None if rows.home is Home.DEVICE else current_client()
     devices = _workers_to_use(client, setting, rows, work) if client else {}
     if not devices:
         job = Job(resolve_backend(setting), metric, precision)

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
-from distgpu.backend.protocol import Array, to_host
+from distgpu.backend.protocol import Array
 from distgpu.backend.select import resolve_backend
 from distgpu.runtime.inputs import Home, Input, current_client, is_dask
 from distgpu.runtime.placement import lazy_backend

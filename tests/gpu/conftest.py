@@ -20,5 +20,6 @@ def both():
         return results
 
     with nullcontext() if count_gpus() else interpreting():
+        get_backend("gpu")
         yield call
     get_backend.cache_clear()

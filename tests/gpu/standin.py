@@ -25,6 +25,7 @@ def import_backend():
         cupy = ModuleType("cupy")
         cupy.__getattr__ = lambda name: getattr(np, name)
         cupy.empty = _poisoned
+        cupy.empty_like = lambda array: _poisoned(array.shape, array.dtype)
         cupy.cuda = SimpleNamespace(
             runtime=SimpleNamespace(
                 getDevice=lambda: (card["major"], card["minor"]),
@@ -38,6 +39,12 @@ def import_backend():
         finally:
             del sys.modules["cupy"]
     return sys.modules["distgpu.backend.gpu"]
+
+
+def with_savings(patch, movers=True, shortlists=True):
+    """Turn on or off, whatever the number of centres, what k-means does to skip rows."""
+    patch("distgpu.kmeans.assignment.MOVER_CLUSTERS", 0 if movers else sys.maxsize)
+    patch("distgpu.backend.gpu.tracker.SHORTLIST_CENTRES", 0 if shortlists else sys.maxsize)
 
 
 def _pointer(array):

@@ -11,7 +11,7 @@ import distgpu
 from benchmarks.benchdata import embeddings
 from distgpu.backend.select import count_gpus, get_backend
 from tests.gpu.audit import audit, name_of
-from tests.gpu.standin import import_backend, interpreting
+from tests.gpu.standin import import_backend, interpreting, with_savings
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(count_gpus() > 0, reason="records launches in the interpreter")
@@ -28,7 +28,7 @@ def all_kernels():
     return {name_of(value) for value in values if isinstance(value, package.launch.Kernel)}
 
 
-def float32_workload():
+def float32_workload(patch):
     """Reaches every kernel, every row of the tile table, and every branch taken at compile time."""
     for width in (3, 128, 200, 600):
         X = embeddings(np, 8, width)
@@ -39,12 +39,14 @@ def float32_workload():
         distgpu.nearest(X, X)
     X = embeddings(np, 40, 600)
     distgpu.KMeans(3, "cosine", X[:3], max_iter=3).fit(X, sample_weight=np.ones(40))
+    with_savings(patch)
+    distgpu.KMeans(8, init=X[:8, :3], max_iter=3).fit(X[:, :3])
 
 
 @pytest.mark.parametrize("architecture", SHARED_KIB)
-def test_float32_kernels(architecture):
+def test_float32_kernels(architecture, monkeypatch):
     with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
-        float32_workload()
+        float32_workload(monkeypatch.setattr)
     get_backend.cache_clear()
     reports = audit(architecture, launches)
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 import distgpu
 from benchmarks.benchdata import embeddings
 from distgpu.backend.metrics import METRICS
+from tests.gpu.standin import with_savings
 
 
 def assert_same_nearest(both, X, Y, metric="euclidean", method="fused"):
@@ -120,7 +121,6 @@ def test_a_tie_is_judged_by_a_winners_error_and_not_a_bystanders(both):
 
 def test_every_centre_a_candidate_in_several_batches(both, monkeypatch):
     X, Y = near_ties(3, 300, 3)
-    both(distgpu.nearest, X[:1], Y)
     monkeypatch.setattr(sys.modules["distgpu.backend.gpu.recheck"], "MARK_BYTES", 1)
     assert_same_nearest(both, X, np.repeat(Y[:1], 3, axis=0))
 
@@ -144,9 +144,23 @@ def test_a_value_that_is_not_finite_is_named(both, name, metric, bad):
     assert len(set(both(refusal))) == 1
 
 
-def test_kmeans_skips_only_rows_that_stay(both):
-    X = embeddings(np, 700, 3)
-    assert_same_fit(both, X, n_clusters=20, init=X[:20], max_iter=10)
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(("movers", "shortlists"), [(False, False), (True, False), (True, True)])
+def test_kmeans_skips_only_rows_that_stay(both, monkeypatch, metric, movers, shortlists):
+    """The savings that many centres get are forced on few, which the interpreter can manage."""
+    with_savings(monkeypatch.setattr, movers, shortlists)
+    X = embeddings(np, 500, 3)
+    X[40:60], X[70], X[80] = X[20:40] * np.float32(1 + 1e-5), 0, X[80] * 1e6
+    assert_same_fit(both, X, n_clusters=40, metric=metric, init=X[10:50], max_iter=6, tol=0)
+
+
+def test_rows_are_screened_in_batches(both, monkeypatch):
+    with_savings(monkeypatch.setattr)
+    for module in ("tracker", "nearest"):
+        monkeypatch.setattr(sys.modules[f"distgpu.backend.gpu.{module}"], "BATCH_ROWS", 64)
+    X = embeddings(np, 200, 3)
+    assert_same_fit(both, X, n_clusters=9, init=X[:9], max_iter=3)
+    assert_same_nearest(both, X, X[:9])
 
 
 def test_kmeans_from_its_own_seeding(both):

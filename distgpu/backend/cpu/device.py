@@ -11,7 +11,8 @@ import numpy as np
 import psutil
 from threadpoolctl import ThreadpoolController
 
-from distgpu.backend.protocol import Read, cpu_threads, to_host
+from distgpu.backend.arrays import to_host
+from distgpu.backend.protocol import Read, cpu_threads
 
 T = TypeVar("T")
 

@@ -66,7 +66,7 @@ def nearest(
 class Tracker:
     """Hamerly's bounds, with the centres that moved most scored again."""
 
-    def __init__(self, rows: Rows, metric: Metric) -> None:
+    def __init__(self, rows: Rows, metric: Metric, n_centres: int) -> None:
         self.rows, self.metric, self.frame = rows, metric, Frame.around(rows)
         count = len(rows.values)
         self.labels = np.empty(count, np.int64)
@@ -91,6 +91,11 @@ class Tracker:
         self.upper *= grow
         with np.errstate(invalid="ignore"):  # infinite bounds prove nothing, and nor does NaN
             self.lower -= float(drift.rest[0]) * self.frame.scale * grow
+        if len(drift.movers):
+            self._score_movers(centres, drift)
+        return np.flatnonzero(~(self.upper < self.lower))
+
+    def _score_movers(self, centres: Rows, drift: Drift) -> None:
         hopeful = np.flatnonzero(self.upper < self.lower)
         screen = Screen(centres.take(drift.movers), self.metric, self.frame)
 
@@ -102,7 +107,6 @@ class Tracker:
             self.lower[ids] = np.minimum(self.lower[ids], at_least(others, squares))
 
         side_by_side(confirm, _blocks(len(hopeful), screen))
-        return np.flatnonzero(~(self.upper < self.lower))
 
 
 track = Tracker

@@ -70,4 +70,6 @@ def accumulate(
     form, count = form_of(rows), len(rows.values if moves is None else moves)
     programs = ceil_div(count, form.tile_rows * TILES_A_PROGRAM.value) * form.chunks
     arrays = sums, sizes, rows.values, rows.units, weights, anchors, moves
-    _add_moves(programs, *arrays, count, *sums.shape[:2], FORM=form, ROWS=form.tile_rows)
+    _add_moves(
+        programs, *arrays, count, *sums.shape[:2], FORM=form, ROWS=form.tile_rows, num_warps=2
+    )

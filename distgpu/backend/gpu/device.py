@@ -41,7 +41,11 @@ def check_device() -> None:
     card = current_card()
     if card.architecture < OLDEST_ARCHITECTURE:
         raise RuntimeError(f"the {card.name} is older than compute capability 8.0")
-    cp.cuda.runtime.free(0)  # makes the context, whose failure dask-cuda only logs
+
+
+def bind_context() -> None:
+    """Make this thread's CUDA context current. Creating it may fail, which dask-cuda only logs."""
+    cp.cuda.runtime.free(0)
 
 
 def device_name() -> str:

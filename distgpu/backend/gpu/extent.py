@@ -3,10 +3,11 @@
 import numpy as np
 import triton.language as tl
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.gpu.device import asarray, current_card
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, form_of, load_rows, tile_slots
-from distgpu.backend.protocol import Array, NonFiniteError, Rows, to_host
+from distgpu.backend.protocol import Array, NonFiniteError, Rows
 
 PROGRAMS_A_MULTIPROCESSOR = 16
 
@@ -45,7 +46,17 @@ def extent(rows: Rows, weights: Array | None) -> np.ndarray:
     out = asarray(np.repeat(np.array([[0], [np.inf]], rows.precision.dtype), form.width, axis=1))
     programs = PROGRAMS_A_MULTIPROCESSOR * current_card().multiprocessors
     stride = min(ceil_div(count, form.tile_rows), ceil_div(programs, form.chunks))
-    _extent(stride * form.chunks, out, rows.values, rows.units, weights, count, stride, FORM=form)
+    _extent(
+        stride * form.chunks,
+        out,
+        rows.values,
+        rows.units,
+        weights,
+        count,
+        stride,
+        FORM=form,
+        num_warps=2,
+    )
     extents = to_host(out)
     if not np.isfinite(extents[0]).all():
         raise NonFiniteError

@@ -5,8 +5,10 @@ a call. Launching its machine code directly needs neither, and follows CuPy's cu
 """
 
 import threading
+from array import array
 from collections.abc import Callable
-from typing import Any
+from struct import Struct
+from typing import Any, NamedTuple
 
 import cupy as cp
 import numpy as np
@@ -14,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from distgpu.backend.gpu.device import current_card
+from distgpu.backend.gpu.device import bind_context, current_card
 
 WARP = 32
 SCRATCH_POINTERS = (0, 0)
@@ -23,6 +25,29 @@ SCRATCH_POINTERS = (0, 0)
 _OPTIONS = ("num_warps", "num_stages", "maxnreg")
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _compiling = threading.Lock()
+
+
+class _Loaded(NamedTuple):
+    function: Any
+    threads: int
+    shared_bytes: int
+    layout: Struct
+
+
+class _Parameters(threading.local):
+    """A thread's slots for kernel parameters, and the table of their addresses that CUDA reads."""
+
+    SLOTS = 32
+
+    def __init__(self) -> None:
+        bind_context()
+        self.values = array("q", [0] * self.SLOTS)
+        first = self.values.buffer_info()[0]
+        self._addresses = array("Q", range(first, first + 8 * self.SLOTS, 8))
+        self.table = self._addresses.buffer_info()[0]
+
+
+_parameters = _Parameters()
 
 
 def _pointer_type(dtype: np.dtype) -> str:
@@ -40,7 +65,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.source = triton.jit(function)
-        self._loaded: dict[tuple[Any, ...], tuple[Any, tuple[int], int]] = {}
+        self._loaded: dict[tuple[Any, ...], _Loaded] = {}
 
     def __call__(self, programs: int, *args: Any, **constants: Any) -> None:
         kinds: list[Any] = []
@@ -60,8 +85,12 @@ class Kernel:
         if loaded is None:
             loaded = self._loaded[key] = self._load(kinds, constants)
         if programs:
-            function, threads, shared = loaded
-            function((programs,), threads, (*values, *SCRATCH_POINTERS), shared)
+            function, threads, shared, layout = loaded
+            layout.pack_into(_parameters.values, 0, *values, *SCRATCH_POINTERS)
+            stream = cp.cuda.get_current_stream().ptr
+            cp.cuda.driver.launchKernel(
+                function.ptr, programs, 1, 1, threads, 1, 1, shared, stream, _parameters.table, 0
+            )
 
     def compile(self, architecture: int, kinds: list[Any], constants: dict[str, Any]) -> Any:
         """Needs no GPU. A kind is None, `int`, or an array's type and whether it is aligned."""
@@ -81,15 +110,16 @@ class Kernel:
         options["enable_fp_fusion"] = False
         return triton.compile(source, GPUTarget("cuda", architecture, WARP), options)
 
-    def _load(self, kinds: list[Any], constants: dict[str, Any]) -> tuple[Any, tuple[int], int]:
+    def _load(self, kinds: list[Any], constants: dict[str, Any]) -> _Loaded:
         with _compiling:
             compiled = self.compile(current_card().architecture, kinds, constants)
-        cp.cuda.runtime.free(0)  # a new thread has no current context yet
+        bind_context()
         module, facts = cp.cuda.Module(), compiled.metadata
         module.load(compiled.asm["cubin"])
         function = module.get_function(facts.name)
         cp.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_BYTES, facts.shared)
-        return function, (facts.num_warps * WARP,), facts.shared
+        layout = Struct(f"{len(kinds) - kinds.count(None) + len(SCRATCH_POINTERS)}q")
+        return _Loaded(function, facts.num_warps * WARP, facts.shared, layout)
 
 
 def ceil_div(count: int, step: int) -> int:

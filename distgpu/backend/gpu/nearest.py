@@ -7,8 +7,8 @@ from distgpu.backend.gpu.device import current_card
 from distgpu.backend.gpu.prove import prove
 from distgpu.backend.gpu.recheck import recheck
 from distgpu.backend.gpu.reference import pair_distances
-from distgpu.backend.gpu.rows import form_of
 from distgpu.backend.gpu.screen import BATCH_ROWS, screen, screen_split
+from distgpu.backend.gpu.search import Search
 from distgpu.backend.gpu.sketch import (
     MAX_INTEGER_WIDTH,
     find_frame,
@@ -41,8 +41,8 @@ def nearest(rows: Rows, centres: Rows, metric: Metric, method: str) -> tuple[Arr
 
     split = method == "split" or (method == "auto" and split_is_faster(count, y.length, width))
     leaders = screen_split(x, y, tiles) if split else screen(x, y, tiles)
-    labels = cp.empty(count, np.int64)
-    unproven = prove(labels, leaders, x, y, counters, form_of(rows), metric)
-    distances = pair_distances(rows, centres, labels, metric)
-    recheck(labels, distances, unproven, counters, (rows, centres), (x, y), tiles, metric)
-    return distances, labels
+    search = Search(rows, centres, x, y, tiles, metric, cp.empty(count, np.int64), counters)
+    unproven = prove(search, leaders)
+    distances = pair_distances(rows, centres, search.labels, metric)
+    recheck(search, unproven, distances)
+    return distances, search.labels

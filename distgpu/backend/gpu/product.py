@@ -11,6 +11,7 @@ _CUDA_R_32I = 10  # a cudaDataType that CuPy has no name for
 def product(x: Array, y: Array) -> Array:
     """`x @ y.T` for float16 in float32, or for int8 in int32."""
     cublas, runtime = cp.cuda.cublas, cp.cuda.runtime  # cuBLAS is loaded on first use
+    result: np.dtype
     if x.dtype == np.int8:
         result = np.dtype(np.int32)
         given, wide, compute = runtime.CUDA_R_8I, _CUDA_R_32I, cublas.CUBLAS_COMPUTE_32I

@@ -5,12 +5,14 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from distgpu.backend.gpu.bounds import GROW, NOBODY, Bounds, at_least, pack, quads
 from distgpu.backend.gpu.launch import Kernel, ceil_div
-from distgpu.backend.gpu.rows import INFINITY, Form, append, listed, tile_slots
+from distgpu.backend.gpu.rows import INFINITY, append, form_of, listed, tile_slots
 from distgpu.backend.gpu.screen import LANES, read_leader
-from distgpu.backend.gpu.shortlist import NOBODY, Shortlists, at_least, pack, quads
+from distgpu.backend.gpu.search import Search
 from distgpu.backend.gpu.sketch import (
     CENTRE_EDGE,
+    CONTESTED,
     DOUBT,
     ERROR,
     FAILED,
@@ -19,13 +21,12 @@ from distgpu.backend.gpu.sketch import (
     SQUARE,
     THRESHOLD,
     UNPROVEN,
-    Sketch,
     square_error,
 )
-from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Array
 
 BLOCK = tl.constexpr(256)
+NO_BOUNDS = Bounds()
 
 
 @triton.jit
@@ -65,9 +66,10 @@ def _prove(
     x_edges: tl.tensor,
     y_edges: tl.tensor,
     order: tl.tensor,
-    listed_centres: tl.tensor,
-    lows: tl.tensor,
     bounds: tl.tensor,
+    shortlists: tl.tensor,
+    lows: tl.tensor,
+    contested: tl.tensor,
     count: tl.tensor,
     parts: tl.tensor,
     centres: tl.tensor,
@@ -102,39 +104,42 @@ def _prove(
     doubtful = exists & ~settled & (tl.maximum(second, rest) >= threshold)
 
     tl.store(labels + ids, label, exists)
+    if shortlists is None:
+        # The winner of an unproven row may yet turn out to be one of the others.
+        rest = tl.where(doubtful, best, tl.maximum(second, rest))
+    else:
+        four = pack(best_id, second_id, third_id, fourth_id)
+        tl.store(quads(shortlists, ids), tl.where(four < centres, four, NOBODY), exists[:, None])
+        low = at_least(pack(best, second, third, fourth), squares[:, None], FORM)
+        tl.store(quads(lows, ids), low, exists[:, None])
+        append(contested, counters + CONTESTED, ids, doubtful & (rest < threshold))
+        doubtful &= rest >= threshold
+    if bounds is not None:
+        upper = tl.where(settled, INFINITY, tl.sqrt(farthest) * GROW)
+        own = pack(upper, upper, at_least(rest, squares, FORM), squares)
+        tl.store(quads(bounds, ids), own, exists[:, None])
     tl.store(x_edges + THRESHOLD, threshold, doubtful)
     append(unproven, counters + UNPROVEN, ids, doubtful)
-    if bounds is not None:
-        upper = tl.where(settled, INFINITY, tl.sqrt(farthest))
-        found = pack(upper, upper, at_least(rest, squares, FORM), squares)
-        tl.store(quads(bounds, ids), found, exists[:, None])
-        four = pack(best_id, second_id, third_id, fourth_id)
-        tl.store(
-            quads(listed_centres, ids), tl.where(four < centres, four, NOBODY), exists[:, None]
-        )
-        found = at_least(pack(best, second, third, fourth), squares[:, None], FORM)
-        tl.store(quads(lows, ids), found, exists[:, None])
 
 
 def prove(
-    labels: Array,
+    search: Search,
     leaders: Array,
-    rows: Sketch,
-    centres: Sketch,
-    counters: Array,
-    form: Form,
-    metric: Metric,
     order: Array | None = None,
-    shortlists: Shortlists | tuple[None, None, None] = (None, None, None),
+    bounds: Bounds = NO_BOUNDS,
+    contested: Array | None = None,
 ) -> Array:
-    """Store the winners, and return a list of unproven rows whose length is in the counters."""
+    """Store the winners, and return a list of unproven rows whose length is in the counters.
+
+    With shortlists, a row whose rivals are all on its own goes to `contested` instead.
+    """
     parts, _, count = leaders.shape
     unproven = cp.empty(count, np.int64)
     _prove(
         ceil_div(count, BLOCK.value),
-        *(labels, unproven, counters, leaders, rows.edges, centres.edges, order, *shortlists),
-        *(count, parts, centres.length),
-        FORM=form,
-        PRODUCT=metric.product,
+        *(search.labels, unproven, search.counters, leaders, search.x.edges, search.y.edges),
+        *(order, *bounds, contested, count, parts, search.y.length),
+        FORM=form_of(search.rows),
+        PRODUCT=search.metric.product,
     )
     return unproven

@@ -5,14 +5,14 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.reference import reference
 from distgpu.backend.gpu.rows import INFINITY, form_of, tile_slots
 from distgpu.backend.gpu.screen import Spans, add_edges, hold_rows, locate, multiply
-from distgpu.backend.gpu.sketch import FAILED, ROW_EDGE, THRESHOLD, UNPROVEN, Sketch
-from distgpu.backend.gpu.tiles import Tiles
-from distgpu.backend.metrics import Metric
-from distgpu.backend.protocol import Array, NonFiniteError, Rows, to_host
+from distgpu.backend.gpu.search import Search
+from distgpu.backend.gpu.sketch import FAILED, ROW_EDGE, THRESHOLD, UNPROVEN
+from distgpu.backend.protocol import Array, NonFiniteError
 
 WORD = tl.constexpr(32)
 RESOLVE_ROWS, RESOLVE_WORDS = tl.constexpr(4), tl.constexpr(32)
@@ -109,18 +109,9 @@ def _pop_lowest(words: tl.tensor, places: tl.tensor, end: tl.tensor) -> tuple[tl
     return lowest, tl.where(centres == lowest[:, None], words ^ bit, words)
 
 
-def recheck(
-    labels: Array,
-    distances: Array | None,
-    unproven: Array,
-    counters: Array,
-    exact: tuple[Rows, Rows],
-    sketches: tuple[Sketch, Sketch],
-    tiles: Tiles,
-    metric: Metric,
-) -> None:
+def recheck(search: Search, unproven: Array, distances: Array | None = None) -> None:
     """The first batch starts before its size is known, so a small call waits only once."""
-    (rows, centres), (x, y) = exact, sketches
+    x, y, tiles, counters = search.x, search.y, search.tiles, search.counters
     words = ceil_div(y.length, tiles.centres) * tiles.centres // WORD.value
     most = max(tiles.rows, MARK_BYTES // (4 * words))
     skipped, batch = 0, min(most, ceil_div(len(unproven), USUAL_SHARE * tiles.rows) * tiles.rows)
@@ -135,10 +126,9 @@ def recheck(
         )
         _resolve(
             ceil_div(batch, RESOLVE_ROWS.value),
-            *(labels, distances, marks, unproven, counters),
-            *(rows.values, rows.units, centres.values, centres.units, *sizes),
-            FORM=form_of(rows),
-            METRIC=metric,
+            *(search.labels, distances, marks, unproven, counters, *search.exact, *sizes),
+            FORM=form_of(search.rows),
+            METRIC=search.metric,
             num_warps=1,
         )
         if not skipped:

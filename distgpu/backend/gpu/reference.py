@@ -132,7 +132,9 @@ def prepare(values: Array, metric: Metric, precision: Precision) -> Rows:
     if not metric.unit_rows:
         return rows
     form, units = form_of(rows), cp.empty((len(values), 2), precision.dtype)
-    _find_units(ceil_div(len(values), form.tile_rows), units, values, len(values), FORM=form)
+    _find_units(
+        ceil_div(len(values), form.tile_rows), units, values, len(values), FORM=form, num_warps=8
+    )
     return Rows(values, precision, units)
 
 
@@ -142,7 +144,15 @@ def _distances(
     form, count = form_of(rows), len(rows.values) * (columns or 1)
     out = cp.empty(count, rows.precision.dtype)
     arrays = out, rows.values, rows.units, centres.values, centres.units, labels
-    _measure(ceil_div(count, form.tile_rows), *arrays, count, columns, FORM=form, METRIC=metric)
+    _measure(
+        ceil_div(count, form.tile_rows),
+        *arrays,
+        count,
+        columns,
+        FORM=form,
+        METRIC=metric,
+        num_warps=8,
+    )
     return out
 
 

@@ -1,4 +1,4 @@
-"""What a row remembers between rounds: its four best centres, and bounds on its distances.
+"""What a row remembers between rounds: bounds on its distances, and perhaps a shortlist.
 
 Distances are in the frame's units. Each array has four values a row, which is one wide access.
 """
@@ -14,19 +14,23 @@ from distgpu.backend.gpu.sketch import square_error
 from distgpu.backend.protocol import Array
 
 NOBODY = tl.constexpr(-1)
+GROW = tl.constexpr(1 + 2.0**-17)
+"""Covers the rounding of the bounds, of the drift, and of the reference distance."""
 
 
-class Shortlists(NamedTuple):
-    centres: Array
-    lows: Array
-    """A lower bound on the distance to each listed centre."""
-    bounds: Array
-    """An upper bound on the distance to the row's own centre; the same as it last was when tight;
+class Bounds(NamedTuple):
+    own: Array = None
+    """An upper bound on the distance to the row's centre; an estimate of it, which is no larger;
     a lower bound on the distance to every unlisted centre; and the row's squared length."""
+    shortlists: Array = None
+    """The row's four best centres. Without this array, its own centre alone counts as listed."""
+    lows: Array = None
+    """A lower bound on the distance to each of those."""
 
     @classmethod
-    def empty(cls, count: int) -> "Shortlists":
-        return cls(*(cp.empty((count, 4), dtype) for dtype in (np.int32, np.float32, np.float32)))
+    def empty(cls, count: int, shortlists: bool) -> "Bounds":
+        dtypes = (np.float32, np.int32, np.float32) if shortlists else (np.float32,)
+        return cls(*(cp.empty((count, 4), dtype) for dtype in dtypes))
 
 
 @triton.jit
