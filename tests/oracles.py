@@ -66,7 +66,7 @@ def check_nearest(backend, X, Y, metric="euclidean", methods=("auto",)):
         distances, indices = distgpu.nearest(X, Y, metric, method)
         assert_array_equal(indices, pick(reference, axis=1))
         assert_array_equal(distances, reference[rows, indices], strict=True)
-    assert indices.dtype == np.int64
+    assert indices.dtype == np.int32
 
     double = np.float64 in (X.dtype, Y.dtype)
     assert distances.dtype == (np.float64 if double else np.float32)

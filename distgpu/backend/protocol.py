@@ -64,7 +64,7 @@ class Tracker(Protocol):
 
 
 class Backend(Protocol):
-    """Labels and row ids are int64. Arrays are C-contiguous and on the backend's device."""
+    """Labels are int32 and row ids int64. Arrays are C-contiguous, on the backend's device."""
 
     @property
     def xp(self) -> ModuleType:

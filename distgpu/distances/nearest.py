@@ -13,6 +13,7 @@ from distgpu.runtime.placement import Work, open_table
 from distgpu.runtime.shard import Shard
 
 METHODS = ("auto", "fused", "split")
+MAX_CANDIDATES = 100_000_000
 
 
 def nearest(X: Any, Y: Any, metric: str = "euclidean", method: str = "auto") -> tuple[Any, Any]:
@@ -31,13 +32,13 @@ def nearest(X: Any, Y: Any, metric: str = "euclidean", method: str = "auto") -> 
     Returns
     -------
     distances : float32 or float64 array of shape (n,)
-    indices : int64 array of shape (n,)
+    indices : int32 array of shape (n,)
         NumPy for a NumPy `X`, CuPy for a device array, and Dask arrays for the rest.
 
     Examples
     --------
     >>> nearest([[0.0, 0.0], [9.0, 4.0]], [[0.0, 1.0], [6.0, 0.0]])
-    (array([1., 5.]), array([0, 1]))
+    (array([1., 5.]), array([0, 1], dtype=int32))
     """
     require_choice("metric", metric, METRICS)
     require_choice("method", method, METHODS)
@@ -46,10 +47,15 @@ def nearest(X: Any, Y: Any, metric: str = "euclidean", method: str = "auto") -> 
         raise ValueError(
             f"X has {rows.shape[1]} columns and Y has {others.shape[1]}. They must be as wide."
         )
+    if others.shape[0] > MAX_CANDIDATES:
+        raise ValueError(
+            f"Y has {others.shape[0]:,} rows, and the limit is {MAX_CANDIDATES:,}, since every "
+            "worker holds all of it. Search it in parts."
+        )
     precision = precision_for(rows.dtype, others.dtype)
     centres = others.in_memory()
     with open_table(rows, METRICS[metric], precision, Work(len(centres))) as table:
-        dtypes = (precision.dtype, np.int64)
+        dtypes = (precision.dtype, np.int32)
         return table.map(nearest_in_shard, dtypes, table.put(centres), others.origin(), method)
 
 

@@ -85,4 +85,4 @@ def measure_rows(shard: Shard, centres: Array) -> Array:
 
 def label_rows(shard: Shard, centres: Array) -> tuple[Array, Array]:
     with assigned(shard, centres) as assignment:
-        return assignment.labels.astype(np.int32), assignment.distances()
+        return assignment.labels, assignment.distances()

@@ -25,7 +25,7 @@ from distgpu.kmeans.assignment import label_rows
 from distgpu.kmeans.lloyd import Options, fit_kmeans, inertia
 from distgpu.kmeans.sums import weight_exponent
 from distgpu.runtime.dataset import Dataset
-from distgpu.runtime.inputs import Input, as_input, is_dask
+from distgpu.runtime.inputs import Home, Input, as_input, is_dask
 from distgpu.runtime.placement import Work, open_table
 from distgpu.runtime.results import map_matrix, write_arrays
 from distgpu.runtime.shard import Shard
@@ -242,7 +242,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         if given.shape != (shape := (self.n_clusters, rows.shape[1])):
             raise ValueError(f"init has shape {given.shape}, but n_clusters and X need {shape}.")
         with np.errstate(over="ignore"):
-            centres = np.array(to_host(given.in_memory()), precision.dtype, order="C")
+            centres = to_host(given.in_memory())
+            centres = centres.astype(precision.dtype, order="C", copy=given.home is Home.HOST)
         if not (finite := np.isfinite(centres).all(axis=1)).all():
             given.origin().refuse(int(finite.argmin()), "NaN or infinity")
         return centres

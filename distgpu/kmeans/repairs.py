@@ -63,7 +63,7 @@ def _farthest(shard: Shard, centres: Array, weight_exponent: int, count: int) ->
 def _relocate(backend: Backend, job: Job, totals: Totals, scales: Scales, far: FarRows) -> Totals:
     if not len(far.labels):
         return totals
-    empty = np.flatnonzero(scales.masses(backend, totals) <= 0)[: len(far.labels)]
+    empty = np.flatnonzero(scales.masses(backend, totals) <= 0)[: len(far.labels)].astype(np.int32)
     moves = backend.list_moves(
         backend.asarray(empty), backend.asarray(far.labels), len(totals.sizes)
     )

@@ -54,9 +54,11 @@ def extent(rows: Rows, weights: np.ndarray | None) -> np.ndarray:
 
 def list_moves(labels: np.ndarray, previous: np.ndarray | None, n_clusters: int) -> np.ndarray:
     moved = np.arange(len(labels)) if previous is None else np.flatnonzero(labels != previous)
-    moves = labels[moved] << MOVE_LABEL_SHIFT | moved << 1
+    moves = labels[moved].astype(int) << MOVE_LABEL_SHIFT | moved << 1
     if previous is not None:
-        moves = np.concatenate([moves, previous[moved] << MOVE_LABEL_SHIFT | moved << 1 | 1])
+        moves = np.concatenate(
+            [moves, previous[moved].astype(int) << MOVE_LABEL_SHIFT | moved << 1 | 1]
+        )
     return np.sort(moves)
 
 

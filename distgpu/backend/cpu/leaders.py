@@ -68,7 +68,7 @@ def _down_columns(
 def leaders(rows: np.ndarray, centres: np.ndarray) -> Leaders:
     """Both are float32. The rows' last column but one must be 1."""
     count, width = rows.shape
-    found = Leaders(np.empty(count, np.int64), *np.empty((2, count), np.float32))
+    found = Leaders(np.empty(count, np.int32), *np.empty((2, count), np.float32))
     if width <= FUSED_WIDTH:
         losers = np.zeros((-len(centres) % GROUP, width), np.float32)
         losers[:, -2] = -np.inf

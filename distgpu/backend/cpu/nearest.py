@@ -69,7 +69,7 @@ class Tracker:
     def __init__(self, rows: Rows, metric: Metric, n_centres: int) -> None:
         self.rows, self.metric, self.frame = rows, metric, Frame.around(rows)
         count = len(rows.values)
-        self.labels = np.empty(count, np.int64)
+        self.labels = np.empty(count, np.int32)
         self.upper, self.lower = np.empty(count), np.empty(count)
 
     def assign(self, centres: Rows, drift: Drift | None) -> np.ndarray:

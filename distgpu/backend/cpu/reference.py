@@ -111,7 +111,9 @@ def pair_distances(
 ) -> np.ndarray:
     def measure(start: int, stop: int) -> np.ndarray:
         ids = np.arange(start, stop)
-        return reference(rows, centres, ids, ids if labels is None else labels[ids], metric)
+        return reference(
+            rows, centres, ids, ids if labels is None else labels[ids].astype(int), metric
+        )
 
     return np.concatenate(side_by_side(measure, blocks(*rows.values.shape)))
 

@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 
 from distgpu.backend.gpu.device import bind_context, current_card
 
-WARP = 32
+WARP, ALIGNMENT = 32, 16
 SCRATCH_POINTERS = (0, 0)
 """Triton appends two parameters to each kernel, for scratch memory that ours do not use."""
 
@@ -50,6 +50,12 @@ class _Parameters(threading.local):
 _parameters = _Parameters()
 
 
+def _kind(arg: Any) -> Any:
+    if arg is None or type(arg) is int:
+        return None if arg is None else int
+    return arg.dtype, arg.data.ptr % ALIGNMENT == 0
+
+
 def _pointer_type(dtype: np.dtype) -> str:
     kind = "bf" if dtype.name == "bfloat16" else {"f": "fp", "i": "i", "u": "u"}[dtype.kind]
     return f"*{kind}{dtype.itemsize * 8}"
@@ -68,22 +74,22 @@ class Kernel:
         self._loaded: dict[tuple[Any, ...], _Loaded] = {}
 
     def __call__(self, programs: int, *args: Any, **constants: Any) -> None:
-        kinds: list[Any] = []
+        # A small call is all launches, so this loop builds no object for an argument.
+        key: list[Any] = [cp.cuda.runtime.getDevice(), *constants.values()]
         values = []
         for arg in args:
-            if arg is None:
-                kinds.append(None)
-            elif isinstance(arg, int):
-                kinds.append(int)
+            if type(arg) is int:
+                key.append(0)
                 values.append(arg)
+            elif arg is None:
+                key.append(None)
             else:
                 address = arg.data.ptr
-                kinds.append((arg.dtype, address % 16 == 0))
+                key.append(-arg.dtype.num if address % ALIGNMENT else arg.dtype.num)
                 values.append(address)
-        key = (cp.cuda.runtime.getDevice(), *kinds, *constants.values())
-        loaded = self._loaded.get(key)
+        loaded = self._loaded.get(tuple(key))
         if loaded is None:
-            loaded = self._loaded[key] = self._load(kinds, constants)
+            loaded = self._loaded[tuple(key)] = self._load(list(map(_kind, args)), constants)
         if programs:
             function, threads, shared, layout = loaded
             layout.pack_into(_parameters.values, 0, *values, *SCRATCH_POINTERS)
@@ -104,7 +110,7 @@ class Kernel:
                 signature[name] = "i64"
             else:
                 signature[name] = _pointer_type(kind[0])
-                hints[index,] = [["tt.divisibility", 16]] if kind[1] else []
+                hints[index,] = [["tt.divisibility", ALIGNMENT]] if kind[1] else []
         source = ASTSource(self.source, signature, constants, hints)
         # A fused multiply-add would round differently from the CPU backend.
         options["enable_fp_fusion"] = False

@@ -25,12 +25,16 @@ def _sort_out(
     stale: tl.tensor,
     counters: tl.tensor,
     bounds: tl.tensor,
+    labels: tl.tensor,
+    drift: tl.tensor,
     rest_drift: tl.tensor,
     frame: tl.tensor,
     count: tl.tensor,
 ) -> None:
     ids, exists = tile_slots(tl.program_id(0), count, BLOCK)
     _, estimate, rest, _ = unpack(tl.load(quads(bounds, ids)))
+    if labels is not None:
+        estimate += _in_frame(tl.load(drift + tl.load(labels + ids)), frame)
     holds = estimate < rest - _in_frame(tl.load(rest_drift), frame)
     append(hopeful, counters + HOPEFUL, ids, exists & holds)
     append(stale, counters + STALE, ids, exists & ~holds)
@@ -59,7 +63,7 @@ def _loosen(
     slots, exists = tile_slots(tl.program_id(0), count, BLOCK)
     ids = tl.load(hopeful + slots)
     upper, estimate, rest, squares = unpack(tl.load(quads(bounds, ids)))
-    label = tl.load(labels + ids).to(tl.int32)
+    label = tl.load(labels + ids)
     listed = label[:, None] if shortlists is None else tl.load(quads(shortlists, ids))
 
     rival = tl.full((BLOCK,), -INFINITY, tl.float32)
@@ -89,7 +93,9 @@ def sort_out(
     search: Search, bounds: Bounds, frame: Array, drift: Drift, hopeful: Array, stale: Array
 ) -> None:
     """List the rows whose bounds may survive, which alone are worth scoring against the movers."""
-    arrays = hopeful, stale, search.counters, bounds.own, drift.rest, frame
+    # Without a shortlist, nothing will take a row's own drift off its bound again.
+    labels = search.labels if bounds.shortlists is None else None
+    arrays = hopeful, stale, search.counters, bounds.own, labels, drift.distances, drift.rest, frame
     _sort_out(ceil_div(search.x.length, BLOCK.value), *arrays, search.x.length)
 
 

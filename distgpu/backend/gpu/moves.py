@@ -28,7 +28,9 @@ def _deal(
 ) -> None:
     buckets = labels * copies + (ids & (copies - 1))
     slots = tl.atomic_add(cursors + buckets, step, moved, sem="relaxed") - 1
-    tl.store(moves + slots, labels << LABEL_SHIFT | ids << 1 | LEAVING, moved & (step < 0))
+    tl.store(
+        moves + slots, labels.to(tl.int64) << LABEL_SHIFT | ids << 1 | LEAVING, moved & (step < 0)
+    )
 
 
 @Kernel

@@ -41,7 +41,7 @@ def nearest(rows: Rows, centres: Rows, metric: Metric, method: str) -> tuple[Arr
 
     split = method == "split" or (method == "auto" and split_is_faster(count, y.length, width))
     leaders = screen_split(x, y, tiles) if split else screen(x, y, tiles)
-    search = Search(rows, centres, x, y, tiles, metric, cp.empty(count, np.int64), counters)
+    search = Search(rows, centres, x, y, tiles, metric, cp.empty(count, np.int32), counters)
     unproven = prove(search, leaders)
     distances = pair_distances(rows, centres, search.labels, metric)
     recheck(search, unproven, distances)

@@ -15,7 +15,7 @@ from distgpu.backend.gpu.sketch import FAILED, ROW_EDGE, THRESHOLD, UNPROVEN
 from distgpu.backend.protocol import Array, NonFiniteError
 
 WORD = tl.constexpr(32)
-RESOLVE_ROWS, RESOLVE_WORDS = tl.constexpr(4), tl.constexpr(32)
+RESOLVE_ROWS, RESOLVE_WORDS = tl.constexpr(1), tl.constexpr(128)
 MARK_BYTES = 256 << 20
 USUAL_SHARE = 16
 """Seldom is more than one row in this many unproven."""

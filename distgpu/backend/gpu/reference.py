@@ -111,7 +111,7 @@ def _measure(
     """One distance for each row, or with `columns` a matrix of so many for each."""
     slots, exists = tile_slots(tl.program_id(0), count, FORM.tile_rows)
     if columns is None:
-        x_ids, y_ids = slots, listed(labels, slots)
+        x_ids, y_ids = slots, listed(labels, slots).to(tl.int64)
     else:
         x_ids, y_ids = slots // columns, slots % columns
     tl.store(out + slots, reference(x, x_units, x_ids, y, y_units, y_ids, FORM, METRIC), exists)

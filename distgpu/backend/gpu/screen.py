@@ -17,6 +17,7 @@ from distgpu.backend.protocol import Array
 
 LANES, PARTS = tl.constexpr(64), tl.constexpr(4)
 PROGRAMS_A_MULTIPROCESSOR = 2
+SHORTLIST_SPANS, SHORTEST_SPAN = 4, 4096
 PRODUCT_BYTES = 256 << 20
 BATCH_ROWS = 1 << 24
 """The most rows in one screen, which bounds its scratch memory."""
@@ -106,10 +107,11 @@ def _screen(
     spans: tl.tensor,
     length: tl.tensor,
     TILES: tl.constexpr,
+    MERGED: tl.constexpr,
 ) -> None:
     """Store the best score in each part of a span, its centre, and its runner-up.
 
-    A part is the quarter of the centres that one thread sees, so threads never exchange a score.
+    A part is the quarter of the centres that one thread sees, or if `MERGED` the whole span.
     Its centres are sorted two ways: into lanes by their number modulo 64, and into folds of 64. The
     runner-up is in another lane or another fold than the winner, so two running maxima find both,
     with no index for each score.
@@ -149,11 +151,19 @@ def _screen(
     lane = _part_max(tl.where(lane_best == best[:, None, :, None], lanes, 0))
     other_lanes = _part_max(tl.where(lanes == lane[:, None, :, None], LOWEST, lane_best))
 
-    leaders += (span * PARTS + tl.arange(0, PARTS))[None, :] * 3 * count + slots[:, None]
+    centre, second = fold + lane, tl.maximum(other_lanes, other_folds)
+
+    if MERGED:
+        top = tl.max(best, 1, keep_dims=True)
+        winner = tl.max(tl.where(best == top, centre, 0), 1, keep_dims=True)
+        second = tl.max(tl.where(centre == winner, second, best), 1, keep_dims=True)
+        best, centre, part = top, winner, span
+    else:
+        part = span * PARTS + tl.arange(0, PARTS)[None, :]
+    leaders += count * part * 3 + slots[:, None]
     tl.store(leaders, best.to(tl.float32), exists[:, None])
-    tl.store(leaders + count, (fold + lane).to(tl.float32, bitcast=True), exists[:, None])
-    second = tl.maximum(other_lanes, other_folds).to(tl.float32)
-    tl.store(leaders + 2 * count, second, exists[:, None])
+    tl.store(leaders + count, centre.to(tl.float32, bitcast=True), exists[:, None])
+    tl.store(leaders + 2 * count, second.to(tl.float32), exists[:, None])
 
 
 @triton.jit
@@ -175,12 +185,20 @@ def read_leader(
 
 
 def screen(
-    rows: Sketch, centres: Sketch, tiles: Tiles, order: Array | None = None, least_spans: int = 1
+    rows: Sketch,
+    centres: Sketch,
+    tiles: Tiles,
+    order: Array | None = None,
+    shortlists: bool = False,
 ) -> Array:
-    """The leaders (part, 3, row) of the rows listed in `order`, or of all."""
+    """The leaders (part, 3, row) of the rows listed in `order`, or of all.
+
+    A part adds at most one centre to a shortlist, so for those there are more parts.
+    """
     count = rows.length if order is None else len(order)
-    spans = Spans.of(count, centres.length, tiles, least_spans)
-    return _launch(rows, centres, order, None, count, spans, tiles)
+    least = min(SHORTLIST_SPANS, centres.length // SHORTEST_SPAN) if shortlists else 1
+    spans = Spans.of(count, centres.length, tiles, least)
+    return _launch(rows, centres, order, None, count, spans, tiles, merged=not shortlists)
 
 
 def screen_split(rows: Sketch, centres: Sketch, tiles: Tiles) -> Array:
@@ -193,7 +211,9 @@ def screen_split(rows: Sketch, centres: Sketch, tiles: Tiles) -> Array:
     for start in range(0, rows.length, batch):
         values, edges = rows.values[start : start + batch], rows.edges[start : start + batch]
         some, products = Sketch(values, edges, len(values)), product(values, padded)
-        leaders.append(_launch(some, centres, None, products, len(values), spans, tiles))
+        leaders.append(
+            _launch(some, centres, None, products, len(values), spans, tiles, merged=True)
+        )
     return leaders[0] if len(leaders) == 1 else cp.concatenate(leaders, axis=2)
 
 
@@ -205,9 +225,19 @@ def _launch(
     count: int,
     spans: Spans,
     tiles: Tiles,
+    merged: bool,
 ) -> Array:
-    leaders = cp.empty((spans.number * PARTS.value, 3, count), np.float32)
+    leaders = cp.empty((spans.number * (1 if merged else PARTS.value), 3, count), np.float32)
     arrays = leaders, rows.values, rows.edges, centres.values, centres.edges, order, products
     programs = ceil_div(count, tiles.rows) * spans.number
-    _screen(programs, *arrays, count, centres.length, *spans, TILES=tiles, **tiles.options)
+    _screen(
+        programs,
+        *arrays,
+        count,
+        centres.length,
+        *spans,
+        TILES=tiles,
+        MERGED=merged,
+        **tiles.options,
+    )
     return leaders

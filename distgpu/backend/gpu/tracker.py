@@ -34,8 +34,6 @@ from distgpu.backend.protocol import Array, Drift, NonFiniteError, Rows
 
 SHORTLIST_CENTRES = 2048
 """With fewer centres, a shortlist costs more to keep than the screens that it saves."""
-SPAN_CENTRES, MOST_SPANS = 4096, 4
-"""More spans make better shortlists, since a part lists one centre. Short spans are slow."""
 
 
 class Tracker:
@@ -45,9 +43,9 @@ class Tracker:
         self.tiles = tiles_for(current_card().architecture, width, False)
         self.frame, counters = find_frame(rows), new_counters()
         self.sketch = sketch_rows(rows, self.frame, counters, self.tiles, metric)
-        self.labels = cp.empty(count, np.int64)
-        self.bounds = Bounds.empty(count, shortlists=n_centres >= SHORTLIST_CENTRES)
-        self.spans = min(MOST_SPANS, n_centres // SPAN_CENTRES)
+        self.labels = cp.empty(count, np.int32)
+        self.shortlists = n_centres >= SHORTLIST_CENTRES
+        self.bounds = Bounds.empty(count, self.shortlists)
         if to_host(counters)[FAILED]:
             raise NonFiniteError
 
@@ -64,7 +62,7 @@ class Tracker:
 
     def _stale(self, search: Search, drift: Drift) -> Array:
         """Settle the rows that their bounds and shortlists can, and list the others."""
-        hopeful, stale = cp.empty_like(self.labels), cp.empty_like(self.labels)
+        hopeful, stale = (cp.empty(len(self.labels), np.int64) for _ in range(2))
         sort_out(search, self.bounds, self.frame, drift, hopeful, stale)
         movers = None
         if len(drift.movers):
@@ -73,7 +71,7 @@ class Tracker:
         contested = self._contested(hopeful)
         for order in _batches(hopeful):
             leaders = (
-                screen(self.sketch, movers, self.tiles, order)
+                screen(self.sketch, movers, self.tiles, order, self.shortlists)
                 if movers
                 else cp.empty(0, np.float32)
             )
@@ -83,7 +81,7 @@ class Tracker:
         return stale[: to_host(search.counters)[STALE]]
 
     def _screen(self, search: Search, order: Array) -> None:
-        leaders = screen(search.x, search.y, self.tiles, order, self.spans)
+        leaders = screen(search.x, search.y, self.tiles, order, self.shortlists)
         search, contested = search._replace(counters=new_counters()), self._contested(order)
         unproven = prove(search, leaders, order, self.bounds, contested)
         if contested is not None:
@@ -95,7 +93,7 @@ class Tracker:
         return sketch_centres(centres, self.frame, counters, self.tiles, self.metric)
 
     def _contested(self, ids: Array) -> Array | None:
-        return None if self.bounds.shortlists is None else cp.empty_like(ids)
+        return cp.empty_like(ids) if self.shortlists else None
 
 
 def _batches(ids: Array) -> Iterator[Array]:
