@@ -8,6 +8,8 @@ from distgpu.backend.gpu.rows import form_of, load_rows
 from distgpu.backend.protocol import Array, Rows
 
 TILES_A_PROGRAM = tl.constexpr(4)
+STRIPES = tl.constexpr(64)
+"""Neighbouring programs start far apart in the moves, or all would add to the same few sums."""
 
 
 @Kernel
@@ -29,7 +31,9 @@ def _add_moves(
     chunk = tl.program_id(0) % FORM.chunks
     columns = chunk * FORM.lanes + tl.arange(0, FORM.lanes)
     inside = columns < FORM.width
-    position = (tl.program_id(0) // FORM.chunks).to(tl.int64) * (ROWS * TILES_A_PROGRAM)
+    block, blocks = tl.program_id(0) // FORM.chunks, tl.num_programs(0) // FORM.chunks
+    block = block % STRIPES * (blocks // STRIPES) + block // STRIPES
+    position = block.to(tl.int64) * (ROWS * TILES_A_PROGRAM)
     end = tl.minimum(position + ROWS * TILES_A_PROGRAM, count)
     shrink = tl.load(anchors + columns, inside, 1.0)[None, :]
     while position < end:
@@ -68,7 +72,8 @@ def accumulate(
     moves: Array | None,
 ) -> None:
     form, count = form_of(rows), len(rows.values if moves is None else moves)
-    programs = ceil_div(count, form.tile_rows * TILES_A_PROGRAM.value) * form.chunks
+    stripe = ceil_div(count, form.tile_rows * TILES_A_PROGRAM.value * STRIPES.value)
+    programs = stripe * STRIPES.value * form.chunks
     arrays = sums, sizes, rows.values, rows.units, weights, anchors, moves
     _add_moves(
         programs, *arrays, count, *sums.shape[:2], FORM=form, ROWS=form.tile_rows, num_warps=2

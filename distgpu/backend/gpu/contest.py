@@ -3,8 +3,7 @@
 import triton.language as tl
 
 from distgpu.backend.gpu.bounds import GROW, NOBODY, Bounds, pack, quads, unpack
-from distgpu.backend.gpu.device import current_card
-from distgpu.backend.gpu.launch import Kernel
+from distgpu.backend.gpu.launch import Kernel, warp_programs
 from distgpu.backend.gpu.reference import reference
 from distgpu.backend.gpu.rows import INFINITY, append, form_of, tile_slots
 from distgpu.backend.gpu.search import Search
@@ -12,7 +11,6 @@ from distgpu.backend.gpu.sketch import CONTESTED, STALE
 from distgpu.backend.protocol import Array
 
 FAR = tl.constexpr(2.0**60)
-PROGRAMS_A_MULTIPROCESSOR = 128
 NARROW_ROWS, WIDE_ROWS = 2, 1
 
 
@@ -69,7 +67,7 @@ def contest(search: Search, bounds: Bounds, frame: Array, contested: Array, stal
     """Give each contested row its best listed centre. It is stale if another may be better."""
     form = form_of(search.rows)
     _contest(
-        min(len(contested), PROGRAMS_A_MULTIPROCESSOR * current_card().multiprocessors),
+        warp_programs(len(contested)),
         *(search.labels, stale, search.counters, contested, *bounds, *search.exact, frame),
         FORM=form,
         METRIC=search.metric,

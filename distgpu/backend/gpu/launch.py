@@ -128,5 +128,10 @@ class Kernel:
         return _Loaded(function, facts.num_warps * WARP, facts.shared, layout)
 
 
+def warp_programs(most_items: int) -> int:
+    """How many one-warp programs share a list whose true length only the device knows."""
+    return min(most_items, 128 * current_card().multiprocessors)
+
+
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)

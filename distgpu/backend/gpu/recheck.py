@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.gpu.launch import Kernel, ceil_div
+from distgpu.backend.gpu.launch import Kernel, ceil_div, warp_programs
 from distgpu.backend.gpu.reference import reference
 from distgpu.backend.gpu.rows import INFINITY, form_of, tile_slots
 from distgpu.backend.gpu.screen import Spans, add_edges, hold_rows, locate, multiply
@@ -76,8 +76,8 @@ def _resolve(
 ) -> None:
     """Visit each row's candidates in rising order, so that the first of equals stays."""
     count = tl.minimum(tl.load(counters + UNPROVEN) - skipped, batch)
-    if tl.program_id(0) * RESOLVE_ROWS < count:
-        slots, exists = tile_slots(tl.program_id(0), count, RESOLVE_ROWS)
+    for tile in range(tl.program_id(0), tl.cdiv(count, RESOLVE_ROWS), tl.num_programs(0)):
+        slots, exists = tile_slots(tile, count, RESOLVE_ROWS)
         ids = tl.load(unproven + skipped + slots)
         best = tl.full((RESOLVE_ROWS,), INFINITY, FORM.real)
         label = tl.full((RESOLVE_ROWS,), -1, tl.int32)
@@ -125,7 +125,7 @@ def recheck(search: Search, unproven: Array, distances: Array | None = None) -> 
             **tiles.options,
         )
         _resolve(
-            ceil_div(batch, RESOLVE_ROWS.value),
+            warp_programs(batch),
             *(search.labels, distances, marks, unproven, counters, *search.exact, *sizes),
             FORM=form_of(search.rows),
             METRIC=search.metric,

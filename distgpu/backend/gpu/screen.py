@@ -17,6 +17,7 @@ from distgpu.backend.protocol import Array
 
 LANES, PARTS = tl.constexpr(64), tl.constexpr(4)
 PROGRAMS_A_MULTIPROCESSOR = 2
+FETCHED_VALUES = tl.constexpr(32)
 SHORTLIST_SPANS, SHORTEST_SPAN = 4, 4096
 PRODUCT_BYTES = 256 << 20
 BATCH_ROWS = 1 << 24
@@ -93,6 +94,14 @@ def add_edges(
     return scores
 
 
+@triton.jit
+def _prefetch(pointers: tl.tensor) -> None:
+    """Pull a line into the L2 cache, without waiting for it."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+    )
+
+
 @Kernel
 def _screen(
     leaders: tl.tensor,
@@ -122,6 +131,9 @@ def _screen(
     LOWEST: tl.constexpr = 2 * LOWEST_INTEGER if TILES.integers else -INFINITY
     tile, span, first, end = locate(spans, length, centres)
     slots, exists = tile_slots(tile, count, ROWS)
+    FETCHES: tl.constexpr = order is not None and TILES.ahead > 0
+    if FETCHES:
+        later = tl.load(order + tl.minimum(slots + TILES.ahead, count - 1))
     held, edge = hold_rows(x, x_edges, listed(order, slots), TILES)
 
     lane_best = tl.full((ROWS, LANES // 8, PARTS, 2), LOWEST, SCORE)
@@ -142,6 +154,13 @@ def _screen(
         fold_second = tl.maximum(fold_second, tl.minimum(fold_best, folds))
         fold_start = tl.where(folds > fold_best, start, fold_start)
         fold_best = tl.maximum(fold_best, folds)
+
+    if FETCHES:
+        # With few centres, waiting for listed rows is much of a program's life.
+        _prefetch(order + tl.minimum(slots + 2 * TILES.ahead, count - 1))
+        _prefetch(x_edges + later * ROW_EDGE)
+        for column in tl.static_range(0, tl.constexpr(TILES.width), FETCHED_VALUES):
+            _prefetch(x + later * TILES.width + column)
 
     best = tl.max(fold_best, 1)
     fold_start += tl.arange(0, FOLDS)[None, :, None] * LANES

@@ -21,6 +21,8 @@ class Tiles:
     """Columns in one product. If that is all of them, a tile of rows is loaded only once."""
     spans: int = 1
     """Programs that share a tile of rows, so that the rows in flight stay in the L2 cache."""
+    ahead: int = 0
+    """How many rows ahead of its own a program fetches listed rows."""
     width: int = 0
     """The padded width."""
     integers: bool = False
@@ -33,7 +35,7 @@ class Tiles:
 # The first entry that holds a row's bytes is taken; the last is for all wider rows.
 _HOPPER = {
     128: Tiles(128, 64, warps=4, stages=3, registers=168),
-    256: Tiles(128, 64, warps=4, stages=3),
+    256: Tiles(128, 64, warps=4, stages=3, ahead=3 << 14),
     512: Tiles(128, 64, warps=8, stages=4),
     None: Tiles(128, 256, warps=8, stages=3, spans=4),
 }
@@ -41,6 +43,8 @@ _SAFE = {
     256: Tiles(128, 64, warps=4, stages=2),
     None: Tiles(128, 64, warps=4, stages=3, spans=4),
 }
+# From this width, up to this many pairs: too few tiles to fill the card, and each of them long.
+_SPLIT_WINS = [(4096, 1 << 20)]
 _DEPTH_BYTES, _LEAST_DEPTH_BYTES = 128, 32
 
 
@@ -60,4 +64,4 @@ def reduction_tiles(tiles: Tiles) -> Tiles:
 
 def split_is_faster(rows: int, centres: int, width: int) -> bool:
     """Where `method="auto"` takes a library product and then a reduction."""
-    return False
+    return any(width >= least and rows * centres <= pairs for least, pairs in _SPLIT_WINS)
