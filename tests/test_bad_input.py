@@ -224,3 +224,10 @@ def test_bad_weights(backend, weights):
 def test_an_unknown_backend():
     with dask.config.set({"distgpu.backend": "tpu"}), pytest.raises(ValueError, match="auto, gpu"):
         distgpu.nearest(X, X[:4])
+
+
+def test_a_dask_chunk_of_another_shape_than_declared(backend):
+    X = gaussian(200)
+    short = da.from_array(X, chunks=(50, -1)).map_blocks(lambda chunk: chunk[:40], dtype=X.dtype)
+    with pytest.raises(ValueError, match=r"X has a chunk of shape \(40,.*compute_chunk_sizes"):
+        distgpu.nearest(short, X[:3])

@@ -312,3 +312,11 @@ def test_a_cluster_with_no_worker_is_an_error(client, monkeypatch):
     monkeypatch.setattr(client, "wait_for_workers", never)
     with pytest.raises(TimeoutError, match=r"no worker.*Start one"):
         KMeans(4).fit(da.from_array(X))
+
+
+def test_saving_after_the_client_has_closed_says_so(cluster, tmp_path):
+    with Client(cluster):
+        model = KMeans(3).fit(da.from_array(gaussian(100)))
+    with pytest.raises(ValueError, match="while that client is the current one"):
+        model.save(tmp_path / "model")
+    assert not list(tmp_path.iterdir())

@@ -149,3 +149,11 @@ def test_a_fit_reports_its_place_and_every_round(backend):
         KMeans(max_iter=3, tol=0).fit(X)
     assert events[0].devices.startswith("this process")
     assert events[-3:] == [("rounds", done, 3) for done in (1, 2, 3)]
+
+
+def test_set_params_leaves_a_fitted_model_as_it_is(tmp_path):
+    X = gaussian(300) + 2
+    model = KMeans(5).fit(X).set_params(metric="cosine", n_clusters=9)
+    assert_array_equal(model.predict(X), model.labels_)
+    model.save(tmp_path / "model")
+    assert distgpu.load(tmp_path / "model").get_params() == KMeans(5).get_params()

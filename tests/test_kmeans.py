@@ -389,3 +389,35 @@ def test_balanced_leaves_no_cluster_empty_or_over_twice_the_mean(backend, n_clus
     assert model.cluster_sizes_.min() > 0
     assert model.cluster_sizes_.max() <= 2 * len(X) / n_clusters
     assert_agrees_with_nearest(model, X)
+
+
+def test_balanced_evens_out_many_clusters(backend):
+    X = embeddings(np, 40_000, 128)
+    plain, balanced = (KMeans(1024, balanced=flag, max_iter=20).fit(X) for flag in (False, True))
+    assert plain.cluster_sizes_.max() > 3 * len(X) / 1024
+    assert 0 < balanced.cluster_sizes_.min() <= balanced.cluster_sizes_.max() <= 2 * len(X) / 1024
+    assert balanced.inertia_ < 1.01 * plain.inertia_
+
+
+@pytest.mark.parametrize("factor", [100, 1e4])
+def test_balanced_leaves_outliers_their_own_clusters(backend, factor):
+    X = embeddings(np, 5_000, 128)
+    X[:5] *= factor
+    model = KMeans(32, balanced=True).fit(X)
+    assert model.cluster_sizes_[model.labels_[:5]].tolist() == [1] * 5
+    assert 0 < model.cluster_sizes_.min() <= model.cluster_sizes_.max() <= 2 * len(X) / 32
+
+
+def test_balanced_says_when_equal_rows_defeat_it(backend):
+    X = gaussian(1_000)
+    X[:400] = X[0]
+    with pytest.warns(ConvergenceWarning, match="times the mean size"):
+        KMeans(16, balanced=True, max_iter=10).fit(X)
+
+
+def test_all_zero_rows_do_not_keep_a_spherical_cluster_to_themselves(backend):
+    X = np.abs(gaussian(600))
+    X[:200] = 0
+    for seed in range(5):
+        model = KMeans(5, "cosine", "random", random_state=seed).fit(X)
+        assert_allclose(np.linalg.norm(model.cluster_centers_, axis=1), 1, rtol=1e-6)

@@ -125,7 +125,8 @@ class ZarrRows:
         return ValueError(
             f"{self._describe(chunk)} is missing. If it was lost, restore it. Zarr also omits "
             f"chunks that hold only the fill value ({self._fill_value}): to read missing chunks "
-            'as such, use distgpu.open(path, missing_chunks="fill").'
+            'as such, use distgpu.open(path, missing_chunks="fill"), or in a workflow '
+            "{path: ..., missing_chunks: fill}."
         )
 
     def _damaged(self, chunk: Chunk, cause: Exception) -> ValueError:

@@ -1,9 +1,8 @@
 """`KMeans`: parameters, checks, results and saving, over `lloyd`."""
 
-import math
 import os
 import warnings
-from numbers import Integral, Real
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,18 +13,17 @@ from sklearn.base import (
     TransformerMixin,
 )
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
-from distgpu.backend.arrays import to_host
-from distgpu.backend.metrics import METRICS
+from distgpu.backend.metrics import METRICS, Metric
 from distgpu.backend.precision import Precision, precision_for
-from distgpu.backend.protocol import MAX_CLUSTERS, Array
-from distgpu.distances.nearest import require_choice
+from distgpu.backend.protocol import Array
 from distgpu.kmeans.assignment import label_rows
-from distgpu.kmeans.lloyd import Options, fit_kmeans, inertia
+from distgpu.kmeans.lloyd import fit_kmeans, inertia
+from distgpu.kmeans.parameters import as_weights, check_parameters, options_for
 from distgpu.kmeans.sums import weight_exponent
 from distgpu.runtime.dataset import Dataset
-from distgpu.runtime.inputs import Home, Input, as_input, is_dask
+from distgpu.runtime.inputs import Input, as_input, is_dask
 from distgpu.runtime.placement import Work, open_table
 from distgpu.runtime.results import map_matrix, write_arrays
 from distgpu.runtime.shard import Shard
@@ -34,9 +32,9 @@ from distgpu.runtime.table import Table
 if TYPE_CHECKING:
     from distgpu.formats.saved import SavedResult
 
-SEEDINGS = ("k-means++", "random")
 PER_ROW = ("labels", "distances")
 TYPICAL_ROUNDS = 30
+UNFINISHED = "X may have many equal rows, or max_iter may be too low"
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
@@ -104,10 +102,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
         """Cluster the rows of `X`, an array, Dataset or path of shape (n, d)."""
-        self.check_parameters()
-        rows = as_input(X, "X")
+        rows, parameters = as_input(X, "X"), self.get_params(deep=False)
+        options, weights = options_for(parameters, rows), as_weights(sample_weight, rows)
         precision = precision_for(rows.dtype)
-        options, weights = self._options(rows, precision), _as_weights(sample_weight, rows)
         work = Work(options.n_clusters, min(options.max_iter, TYPICAL_ROUNDS) * options.n_init)
         with open_table(rows, METRICS[self.metric], precision, work, weights) as table:
             fit = table.drive(fit_kmeans, options)
@@ -115,8 +112,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self._check_columns(X, rows, reset=True)
         self.labels_, self.distances_ = per_row
         self.cluster_centers_, self.inertia_, self.cluster_sizes_, self.n_iter_ = fit
-        self._fitted_init = options.init
+        # Neither `set_params` nor a change to the file of given centres alters a fitted model.
+        self._fitted_parameters = parameters | {"init": options.init}
         self._warn_of_empty_clusters(precision)
+        if self.balanced and weights is None:
+            self._warn_of_imbalance()
         return self
 
     def predict(self, X: Any) -> Any:
@@ -128,12 +128,12 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         """Each row's distance to each centre. For lazy input, a lazy Dask array."""
         rows, centres = self._fitted_input(X), self.cluster_centers_
         precision = precision_for(rows.dtype, centres.dtype)
-        return map_matrix(_to_centres, rows, METRICS[self.metric], precision, centres)
+        return map_matrix(_to_centres, rows, self._metric, precision, centres)
 
     def score(self, X: Any, y: None = None, sample_weight: Any = None) -> float:
         """The inertia of `X` under these centres, negated so that higher is better."""
         rows = self._fitted_input(X)
-        with self._open(rows, _as_weights(sample_weight, rows)) as table:
+        with self._open(rows, as_weights(sample_weight, rows)) as table:
             return -inertia(table, table.put(self.cluster_centers_), weight_exponent(table))
 
     def save(
@@ -147,11 +147,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             name: getattr(self, f"{name}_")
             for name in ("cluster_centers", "cluster_sizes", *PER_ROW)
         }
-        parameters = self.get_params()
-        # Given centres are saved as the fit read them, since their file may have changed since.
-        del parameters["init"]
-        (parameters if _is_seeding(self._fitted_init) else arrays)["init"] = self._fitted_init
-        if not isinstance(self.random_state, Integral):
+        parameters = dict(self._fitted_parameters)
+        if isinstance(parameters["init"], np.ndarray):
+            arrays["init"] = parameters.pop("init")
+        if not isinstance(parameters["random_state"], Integral):
             parameters["random_state"] = None
         values = {"inertia": self.inertia_, "n_iter": self.n_iter_}
         if hasattr(self, "feature_names_in_"):
@@ -168,7 +167,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         model = cls(**saved.parameters)
         if "init" in saved.names:
             model.init = saved.array("init")
-        model._fitted_init = model.init
+        model._fitted_parameters = model.get_params(deep=False)
         model.cluster_centers_ = saved.array("cluster_centers")
         model.cluster_sizes_ = saved.array("cluster_sizes")
         model.inertia_, model.n_iter_ = saved.values["inertia"], saved.values["n_iter"]
@@ -196,57 +195,13 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def _n_features_out(self) -> int:
         return len(self.cluster_centers_)
 
-    def check_parameters(self) -> None:
-        """Raise ValueError now for a parameter that no data could make right."""
-        require_choice("metric", self.metric, ("euclidean", "cosine"))
-        _require_integer("n_clusters", self.n_clusters, 1, MAX_CLUSTERS)
-        _require_integer("max_iter", self.max_iter, 1)
-        if self.n_init != "auto":
-            _require_integer("n_init", self.n_init, 1)
-        if not isinstance(self.random_state, np.random.RandomState | None):
-            _require_integer("random_state", self.random_state, 0)
-        if isinstance(self.tol, bool) or not (
-            isinstance(self.tol, Real) and 0 <= self.tol < math.inf
-        ):
-            raise ValueError(f"tol must be a number of 0 or more, not {self.tol!r}.")
-        if not isinstance(self.balanced, bool | np.bool_):
-            raise ValueError(f"balanced must be true or false, not {self.balanced!r}.")
-        if callable(self.init) or self.init is None:
-            raise ValueError(f"init must be {', '.join(SEEDINGS)} or centres, not {self.init!r}.")
+    @property
+    def _metric(self) -> Metric:
+        return METRICS[self._fitted_parameters["metric"]]
 
-    def _options(self, rows: Input, precision: Precision) -> Options:
-        if self.n_clusters > rows.shape[0]:
-            raise ValueError(
-                f"n_clusters={self.n_clusters} is more than the rows of X (n_samples="
-                f"{rows.shape[0]}). Ask for at most as many clusters as rows."
-            )
-        if _is_seeding(self.init):
-            init = self.init
-            n_init = (10 if init == "random" else 1) if self.n_init == "auto" else int(self.n_init)
-        else:
-            init, n_init = self._given_centres(rows, precision), 1
-        seed = self.random_state
-        if not isinstance(seed, Integral):
-            seed = check_random_state(seed).randint(2**31)
-        return Options(
-            int(self.n_clusters), init, n_init, self.max_iter, self.tol, self.balanced, int(seed)
-        )
-
-    def _given_centres(self, rows: Input, precision: Precision) -> np.ndarray:
-        try:
-            given = as_input(self.init, "init")
-        except (FileNotFoundError, ValueError) as error:
-            if not isinstance(self.init, str):
-                raise
-            raise ValueError(f"init must be {', '.join(SEEDINGS)} or centres: {error}") from None
-        if given.shape != (shape := (self.n_clusters, rows.shape[1])):
-            raise ValueError(f"init has shape {given.shape}, but n_clusters and X need {shape}.")
-        with np.errstate(over="ignore"):
-            centres = to_host(given.in_memory())
-            centres = centres.astype(precision.dtype, order="C", copy=given.home is Home.HOST)
-        if not (finite := np.isfinite(centres).all(axis=1)).all():
-            given.origin().refuse(int(finite.argmin()), "NaN or infinity")
-        return centres
+    def check_parameters(self, n_rows: int | None = None) -> None:
+        """Raise ValueError now for a parameter that no data, or none so long, could make right."""
+        check_parameters(self.get_params(deep=False), n_rows)
 
     def _check_columns(self, X: Any, rows: Input, reset: bool) -> None:
         named = X if hasattr(X, "columns") else rows.data
@@ -261,7 +216,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def _open(self, rows: Input, weights: Input | None = None) -> Table:
         centres = self.cluster_centers_
         precision = precision_for(rows.dtype, centres.dtype)
-        return open_table(rows, METRICS[self.metric], precision, Work(len(centres)), weights)
+        return open_table(rows, self._metric, precision, Work(len(centres)), weights)
 
     def _warn_of_empty_clusters(self, precision: Precision) -> None:
         filled = np.count_nonzero(self.cluster_sizes_)
@@ -272,34 +227,15 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             cause = (
                 f"X has only {filled} distinct rows"
                 if farthest.in_memory()[0] <= rounding
-                else "X may have many equal rows, or max_iter may be too low"
+                else UNFINISHED
             )
             message = f"Only {filled} of {self.n_clusters} clusters have rows: {cause}."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
-
-def _is_seeding(init: Any) -> bool:
-    return isinstance(init, str) and init in SEEDINGS
-
-
-def _require_integer(name: str, value: Any, least: int, most: float = math.inf) -> None:
-    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
-        allowed = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
-        raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
-
-
-def _as_weights(sample_weight: Any, rows: Input) -> Input | None:
-    if sample_weight is None:
-        return None
-    if isinstance(sample_weight, Real):
-        sample_weight = np.broadcast_to(float(sample_weight), rows.shape[0])
-    weights = as_input(sample_weight, "sample_weight", ndim=1)
-    if weights.shape[0] != rows.shape[0]:
-        raise ValueError(
-            f"sample_weight has {weights.shape[0]} values, but X has {rows.shape[0]} rows. "
-            "Give one weight for each row."
-        )
-    return weights
+    def _warn_of_imbalance(self) -> None:
+        if (ratio := self.cluster_sizes_.max() / self.cluster_sizes_.mean()) > 2:
+            message = f"The largest cluster is {ratio:.1f} times the mean size: {UNFINISHED}."
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
 
 def _label(table: Table, centres: np.ndarray) -> tuple[Any, ...]:

@@ -39,7 +39,9 @@ class Fit(NamedTuple):
 class Change(NamedTuple):
     shift: float
     """The length of all the centres' moves, taken as one vector."""
-    n_empty: int
+    empty: np.ndarray
+    """The clusters that have no mean, or under cosine no direction."""
+    was_split: bool
 
 
 def fit_kmeans(table: Table, options: Options) -> Fit:
@@ -61,7 +63,7 @@ def _run(table: Table, options: Options, scales: Scales, tolerance: float, run: 
         balance = options.balanced and n_iter < options.max_iter
         centres, change = _round(table, centres, scales, balance)
         report(Advanced(prefix + "rounds", n_iter, options.max_iter))
-        if change.shift <= tolerance:
+        if change.shift <= tolerance and not change.was_split:
             break
 
     sizes = table.fetch(_sizes, table.fold(total_clusters, add, centres, scales))
@@ -76,8 +78,8 @@ def _round(table: Table, centres: Handle, scales: Scales, balance: bool) -> tupl
 
     totals = table.fold(total_clusters, add, centres, scales)
     moved, change = move(totals)
-    if change.n_empty:
-        return move(fill_empty_clusters(table, centres, totals, scales, change.n_empty))
+    if len(change.empty):
+        return move(fill_empty_clusters(table, centres, totals, scales, change.empty))
     return moved, change
 
 
@@ -85,19 +87,18 @@ def _move_centres(
     backend: Backend, job: Job, centres: Array, totals: Totals, scales: Scales, balance: bool
 ) -> tuple[Array, Change]:
     means, masses = scales.means(backend, totals, job.precision), scales.masses(backend, totals)
-    stays = masses <= 0
-    if balance:
-        split_large_clusters(backend, means, masses)
+    is_empty = masses <= 0
+    was_split = balance and split_large_clusters(backend, Rows(means, job.precision), masses)
     if job.metric.unit_rows:
         directions = backend.prepare(means, job.metric, job.precision)
         assert directions.units is not None
-        means, stays = directions.dense(), stays | (to_host(directions.units)[:, 1] == 0)
-    if stays.any():
-        ids = backend.asarray(np.flatnonzero(stays))
+        means, is_empty = directions.dense(), to_host(directions.units)[:, 1] == 0
+    if len(empty := np.flatnonzero(is_empty).astype(np.int32)):
+        ids = backend.asarray(empty)
         means[ids] = centres[ids]
     pair = Rows(means, job.precision), Rows(centres, job.precision)
     shifts = to_host(backend.pair_distances(*pair, None, EUCLIDEAN)).astype(float)
-    return means, Change(_length(shifts), int((masses <= 0).sum()))
+    return means, Change(_length(shifts), empty, was_split)
 
 
 def _length(vector: np.ndarray) -> float:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distgpu.backend.arrays import to_host
+from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.kmeans.assignment import assigned
 from distgpu.kmeans.sums import Scales, Totals, scaled_weights
@@ -16,6 +17,8 @@ SPLIT_ABOVE = 1.6
 """In mean sizes. Well under 2, since a cluster still grows when a neighbour is given up."""
 
 SPLIT_STEP = 2.0**-6
+REMOTE = 16
+"""A centre this many times as far from the rest as a large cluster's is an outlier's."""
 
 
 class FarRows(NamedTuple):
@@ -32,15 +35,15 @@ class FarRows(NamedTuple):
 
 
 def fill_empty_clusters(
-    table: Table, centres: Handle, totals: Handle, scales: Scales, count: int
+    table: Table, centres: Handle, totals: Handle, scales: Scales, empty: np.ndarray
 ) -> Handle:
     """Move the rows farthest from their centres to the empty clusters, as scikit-learn does."""
 
     def merge(backend: Backend, parts: Sequence[FarRows]) -> FarRows:
-        return FarRows(*map(np.concatenate, zip(*parts, strict=True))).first(count)
+        return FarRows(*map(np.concatenate, zip(*parts, strict=True))).first(len(empty))
 
-    far = table.fold(_farthest, merge, centres, scales.weight_exponent, count)
-    return table.apply(_relocate, table.job, totals, scales, far)
+    far = table.fold(_farthest, merge, centres, scales.weight_exponent, len(empty))
+    return table.apply(_relocate, table.job, totals, scales, far, empty)
 
 
 def _farthest(shard: Shard, centres: Array, weight_exponent: int, count: int) -> FarRows:
@@ -60,29 +63,42 @@ def _farthest(shard: Shard, centres: Array, weight_exponent: int, count: int) ->
     )
 
 
-def _relocate(backend: Backend, job: Job, totals: Totals, scales: Scales, far: FarRows) -> Totals:
+def _relocate(
+    backend: Backend, job: Job, totals: Totals, scales: Scales, far: FarRows, empty: np.ndarray
+) -> Totals:
     if not len(far.labels):
         return totals
-    empty = np.flatnonzero(scales.masses(backend, totals) <= 0)[: len(far.labels)].astype(np.int32)
-    moves = backend.list_moves(
-        backend.asarray(empty), backend.asarray(far.labels), len(totals.sizes)
-    )
+    new, old = backend.asarray(empty[: len(far.labels)]), backend.asarray(far.labels)
+    rows, totals = Rows(backend.asarray(far.values), job.precision), totals.copy()
     weights = backend.asarray(far.weights) if scales.weights else None
-    totals = totals.copy()
     scales.accumulate(
-        backend, totals, Rows(backend.asarray(far.values), job.precision), weights, moves
+        backend, totals, rows, weights, backend.list_moves(new, old, len(totals.sizes))
     )
     return totals
 
 
-def split_large_clusters(backend: Backend, means: Array, masses: np.ndarray) -> None:
-    """Give up the smallest clusters, and use their centres to halve the largest."""
-    order, mean = np.argsort(masses, kind="stable"), masses.mean()
-    small = order[(masses[order] > 0) & (masses[order] < mean)]
-    count = min(len(small), np.count_nonzero(masses > SPLIT_ABOVE * mean))
-    if count:
-        small, large = backend.asarray(small[:count]), backend.asarray(order[::-1][:count])
-        # Two centres that straddle a mean cut its cluster through the middle.
-        step = means[small] * SPLIT_STEP - means[large] * SPLIT_STEP
-        means[small] = means[large] + step
-        means[large] -= step
+def split_large_clusters(backend: Backend, means: Rows, masses: np.ndarray) -> bool:
+    """Give up the smallest clusters to halve the largest. Say if there were any."""
+    order, mean = np.argsort(-masses, kind="stable"), masses.mean()
+    large = order[masses[order] > SPLIT_ABOVE * mean]
+    small = np.flatnonzero((masses > 0) & (masses < mean))
+    if not (count := min(len(large), len(small))):
+        return False
+
+    def nearest(ids: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, centres = means.take(backend.asarray(ids)), means.take(backend.asarray(others))
+        distances, places = backend.nearest(rows, centres, EUCLIDEAN, "fused")
+        return to_host(distances), others[to_host(places)]
+
+    spacings, neighbours = nearest(large[:count], np.setdiff1d(np.flatnonzero(masses > 0), large))
+    # An outlier's cluster is given up last, since the outlier would drag another's mean away.
+    remote = nearest(small, np.flatnonzero(masses >= mean))[0] / REMOTE > np.median(spacings)
+    donors = small[np.lexsort((masses[small], remote))[:count]]
+
+    # Two centres that straddle a mean cut its cluster through the middle.
+    large, donors, neighbours = map(backend.asarray, (large[:count], donors, neighbours))
+    centres = means.values
+    step = centres[neighbours] * SPLIT_STEP - centres[large] * SPLIT_STEP
+    centres[donors] = centres[large] + step
+    centres[large] -= step
+    return True

@@ -3,6 +3,7 @@
 import os
 import sys
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -161,8 +162,9 @@ def _convert(data: Any, name: str) -> tuple[Any, Home]:
     if isinstance(data, Dataset):
         return data, Home.LAZY
     if is_dask(data):
-        _require_reachable(data, name)
-        return _with_known_chunks(data), Home.LAZY
+        require_reachable(data, name)
+        array = _with_known_chunks(data)
+        return array.map_blocks(partial(_checked_chunk, name), meta=array._meta), Home.LAZY
     if on_gpu(data):
         return to_gpu(data), Home.DEVICE
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
@@ -183,13 +185,23 @@ def _as_numbers(data: Any, name: str) -> np.ndarray:
         raise ValueError(f"{name} is not an array of numbers: {error}") from None
 
 
-def _require_reachable(array: Any, name: str) -> None:
+def require_reachable(array: Any, name: str) -> None:
     distributed = sys.modules.get("distributed")
     if distributed and not current_client() and distributed.futures_of(array):
         raise ValueError(
-            f"{name} is held by a cluster, which cannot be used inside a Dask task or without a "
-            "current client. Call from that cluster's client, or pass the rows as a Zarr path."
+            f"{name} is held by a cluster, which cannot be used inside a Dask task or once its "
+            "client has closed. Use or save it while that client is the current one."
         )
+
+
+def _checked_chunk(name: str, chunk: Array, block_info: Any) -> Array:
+    """Dask takes a chunk's declared shape on trust, and a kernel would read past a short one."""
+    if chunk.shape != (declared := block_info[None]["chunk-shape"]):
+        raise ValueError(
+            f"{name} has a chunk of shape {chunk.shape} where Dask expects {declared}. "
+            f"Call {name}.compute_chunk_sizes() first."
+        )
+    return chunk
 
 
 def _with_known_chunks(array: Any) -> Any:

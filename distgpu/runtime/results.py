@@ -10,7 +10,7 @@ from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
 from distgpu.backend.select import resolve_backend
-from distgpu.runtime.inputs import Home, Input, current_client, is_dask
+from distgpu.runtime.inputs import Home, Input, current_client, is_dask, require_reachable
 from distgpu.runtime.placement import lazy_backend
 from distgpu.runtime.settings import backend_setting
 from distgpu.runtime.shard import Job, load_shard
@@ -60,6 +60,7 @@ def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
     targets: list[Any] = []
     for name, array in arrays.items():
         if is_dask(array):
+            require_reachable(array, name)
             target = writer.create(name, array.shape, array.dtype)
             sources.append(array.rechunk((target.chunks[0] * CHUNKS_A_WRITE, *array.shape[1:])))
             targets.append(target)

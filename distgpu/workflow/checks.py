@@ -66,6 +66,6 @@ def require_keys(
 
 def require_text(value: object, expected: str) -> str:
     if not isinstance(value, str) or not value:
-        advice = " Put it in quotes." if isinstance(value, int | float) else ""
+        advice = " If that is its name, put it in quotes." if isinstance(value, int | float) else ""
         raise ValueError(f"expected {expected}, not {describe(value)}.{advice}")
     return value

@@ -9,10 +9,11 @@ import numpy as np
 
 from distgpu.formats.location import Location
 from distgpu.formats.saved import write_result
-from distgpu.kmeans.estimator import SEEDINGS, KMeans
+from distgpu.kmeans.estimator import KMeans
+from distgpu.kmeans.parameters import SEEDINGS
 from distgpu.runtime.results import write_arrays
 from distgpu.workflow.checks import require_keys, within
-from distgpu.workflow.inputs import Input, Promise, Scope, saved_array
+from distgpu.workflow.inputs import Input, Promise, Scope, StoredArray, saved_array
 
 STEP_KEYS = ("name", "run")
 ARRAY_DIMENSIONS = {"data": 2, "init": 2, "sample_weight": 1}
@@ -47,7 +48,9 @@ class Fit:
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
         parameters = _method_parameters(self.estimator, "fit") | self._own_parameters()
         arguments = _read_arguments(step, parameters, scope, self.words)
-        self._construct(arguments).check_parameters()
+        data = arguments["data"]
+        n_rows = len(data.dataset) if isinstance(data, StoredArray) else None
+        self._construct(arguments).check_parameters(n_rows)
         return arguments
 
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:

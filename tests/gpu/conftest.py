@@ -6,6 +6,8 @@ import pytest
 from distgpu.backend.select import count_gpus, get_backend
 from tests.gpu.standin import interpreting
 
+collect_ignore = ["planted.py"]  # it imports only beside CuPy or its stand-in
+
 
 @pytest.fixture
 def both():

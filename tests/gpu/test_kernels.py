@@ -103,6 +103,18 @@ def test_outliers(both, metric, factor):
     assert_same_nearest(both, X, Y, metric)
 
 
+@pytest.mark.parametrize(("dtype", "angle"), [(np.float32, 1e-24), (np.float64, 1e-200)])
+def test_cosines_that_underflow_tie(both, dtype, angle):
+    X = np.array([[1, 0, 0], [1, angle, 0], [1, 3 * angle, 0]], dtype)
+    for distances, labels in both(distgpu.nearest, X, X, "cosine"):
+        assert distances.tolist() == labels.tolist() == [0, 0, 0]
+
+
+def test_a_product_that_overflows_to_nan_loses(both):
+    X, Y = np.float32([[1e30, 1e30, 0]]), np.float32([[1e30, -1e30, 0], [1, 1, 0]])
+    assert [found[1].item() for found in both(distgpu.nearest, X, Y, "inner_product")] == [1, 1]
+
+
 def test_all_zero_rows_under_cosine(both):
     X, Y = near_ties(3, 40, 6)
     X[::7], Y[2], Y[4] = 0, 0, 0

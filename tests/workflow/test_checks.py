@@ -51,7 +51,7 @@ def refusal(tmp_path, rows, monkeypatch):
         (SECOND | {"data": "$HOME/rows.zarr"}, "Environment variables are not expanded"),
         (SECOND | {"sample_weight": "rows.zarr"}, "rows.zarr must have 1 dimension"),
         (SECOND | {"name": "../second"}, "step 2: the name '../second' becomes a folder's"),
-        (SECOND | {"name": 2026}, "Put it in quotes"),
+        (SECOND | {"name": 2026}, "put it in quotes"),
         (SECOND | {"name": "Clusters"}, "also named Clusters"),
         (PREDICT | {"model": "$cluster"}, "Did you mean clusters?"),
         (PREDICT | {"model": "$clusters.labels"}, "is not a model"),

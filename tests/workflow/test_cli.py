@@ -80,7 +80,12 @@ def test_a_warning_is_one_line(tmp_path):
 def test_ctrl_c_ends_the_run_and_its_cluster_quietly(tmp_path, rows):
     file = write_workflow(tmp_path, FIT | {"n_init": 10**6}, cluster={})
     command = [*COMMAND, "run", file]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+    # A test run that a shell put in the background would pass on its deafness to Ctrl-C.
+    options = {
+        "process_group": 0,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             assert "running on" in process.stderr.readline()
             os.killpg(process.pid, signal.SIGINT)

@@ -15,7 +15,7 @@ from distgpu.backend.protocol import NonFiniteError, Rows
 SAMPLE_ROWS = 32
 WILD = 2.0**40
 """Coordinates are clamped here, so that squares stay finite. A clamped row proves nothing."""
-FLOOR = 2.0**-40
+FLOOR = 2.0**-21
 """Added to lengths, to cover all that underflows."""
 HUGE = 2.0**120
 
@@ -36,7 +36,8 @@ class Frame(NamedTuple):
         spreads = np.sort(np.abs(sample / 2 - origin / 2).max(axis=1))
         spreads = spreads[spreads > 0]
         spread = float(spreads[(len(spreads) - 1) // 2]) if len(spreads) else 1.0
-        return cls(origin, 1 / max(spread, 1 / rows.precision.largest))
+        least = 1 / (rows.precision.largest if rows.units is None else WILD)
+        return cls(origin, 1 / max(spread, least))
 
 
 @compiled(fastmath={"reassoc"})

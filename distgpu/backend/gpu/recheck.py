@@ -89,9 +89,11 @@ def _resolve(
             while tl.min(centre) < end:
                 safe = tl.minimum(centre, end - 1).to(tl.int64)
                 rival = reference(x, x_units, ids, y, y_units, safe, FORM, METRIC)
-                wins = (centre < end) & (
-                    (label < 0) | (rival > best if METRIC.product else rival < best)
-                )
+                if METRIC.product:
+                    better = (rival > best) | ((best != best) & (rival == rival))  # NaN loses
+                else:
+                    better = rival < best
+                wins = (centre < end) & ((label < 0) | better)
                 best, label = tl.where(wins, rival, best), tl.where(wins, centre, label)
                 centre, left = _pop_lowest(left, places, end)
         tl.store(labels + ids, label, exists)

@@ -112,6 +112,8 @@ def _find_frame(
     zeros = tl.sum((spreads == 0).to(tl.int32))
     median = tl.max(tl.where(_ranks(spreads) < (SAMPLE_ROWS + zeros + 1) // 2, spreads, 0.0))
     median = tl.maximum(tl.where(median > 0, median, 1.0), 64 / FORM.precision.largest)
+    if units is not None:
+        median = tl.maximum(median, 1 / WILD)  # so that the square of a whole unit stays finite
     tl.store(frame, 1 / median * (TYPICAL / 2))
     tl.store(frame + 1, tl.minimum(median * WILD, FORM.precision.largest))
 
@@ -151,8 +153,7 @@ def _round(
 
     if units is not None:
         # An all-zero row is a unit vector along an axis of its own.
-        unit = tl.minimum(scale, WILD * 256).to(tl.float32)
-        squares += tl.where(is_blank(units, ids), unit * unit, 0.0)
+        squares += tl.where(is_blank(units, ids), (scale * scale).to(tl.float32), 0.0)
     lengths = tl.sqrt(squares)
     wild = lengths > (limit * scale).to(tl.float32) * 0.99
     residues = tl.sqrt(residues) + lengths * 2.0**-22 + 2.0**-21
