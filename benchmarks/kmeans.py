@@ -73,7 +73,7 @@ def seeding_seconds(X: cp.ndarray, case: Case) -> float:
 def measure(case: Case) -> None:
     X = make_rows(case.kind, case.n, case.d)
     model = distgpu.KMeans(case.k, init=X[: case.k], max_iter=case.rounds, tol=0)
-    seconds, _ = best_time(lambda: model.fit(X), repeats=5)
+    seconds, _ = best_time(lambda: model.fit(X), repeats=10)
     quality, wrong = check(X, model.cluster_centers_, model.labels_)
     seeding = milliseconds(seeding_seconds(X, case)) if case.kind == "float32" else ""
     row(

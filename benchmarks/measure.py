@@ -10,7 +10,7 @@ import cupy as cp
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 1.0
+PATIENCE_SECONDS = 1.5
 CHECKED_ROWS = 20_000
 
 

@@ -5,13 +5,13 @@ To cut one off, add an anchor: a float so large that its last bit is worth that 
 Rounding then leaves the digit in the sum's low bits, and the remainder is exact.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 
 import numpy as np
 
-from distgpu.backend.precision import Precision
-from distgpu.backend.protocol import Array
+from distgpu.backend.precision import FLOAT64, Precision
+from distgpu.backend.protocol import Array, Backend
 
 DIGIT_BITS = 23
 
@@ -23,6 +23,7 @@ class Grid:
     anchors: np.ndarray
     """A factor for each column that keeps the anchors finite, then each limb's anchors."""
     units: np.ndarray
+    _copies: dict[str, "Grid"] = field(default_factory=dict)
 
     @classmethod
     def covering(cls, largest: np.ndarray, finest: np.ndarray, precision: Precision) -> "Grid":
@@ -42,11 +43,13 @@ class Grid:
         limbs, width = self.units.shape
         return xp.zeros((limbs, n_clusters, width), np.int64)
 
-    def value(self, xp: ModuleType, sums: Array, divisors: Array | float = 1.0) -> Array:
-        """Sums over their divisors, in float64.
+    def on(self, backend: Backend) -> "Grid":
+        """The same on a backend's device, to which it is copied only once."""
+        if (name := backend.xp.__name__) not in self._copies:
+            self._copies[name] = Grid(backend.asarray(self.anchors), backend.asarray(self.units))
+        return self._copies[name]
 
-        Dividing limb by limb makes the mean of equal rows exactly that row.
-        """
-        terms = sums / divisors
-        terms *= xp.asarray(self.units[:, None])
-        return sum(terms[1:], start=terms[0])
+    def value(self, backend: Backend, sums: Array) -> Array:
+        """Sums in float64."""
+        ones = backend.asarray(np.ones(sums.shape[1], np.int64))
+        return backend.divide(sums, ones, self.on(backend).units, FLOAT64)

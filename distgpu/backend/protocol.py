@@ -13,6 +13,9 @@ from distgpu.backend.precision import Precision
 Array: TypeAlias = Any
 """A NumPy array on the CPU backend, and a CuPy array on the GPU backend."""
 
+Moves: TypeAlias = Any
+"""Rows that left or joined clusters, in the backend's own form."""
+
 Read: TypeAlias = Callable[[int, int, np.ndarray], None]
 """Fills a host array with the rows from a start to a stop."""
 
@@ -59,6 +62,9 @@ class Drift(NamedTuple):
 class Tracker(Protocol):
     """Follows each row's nearest centre as centres move, skipping rows that provably stay."""
 
+    skips_rows: bool
+    """If not, there are too few rows for that to pay, and it has no use for a drift."""
+
     def assign(self, centres: Rows, drift: Drift | None) -> Array:
         """Return the labels that `nearest` would, as a new array. No drift, no skipping."""
 
@@ -97,10 +103,13 @@ class Backend(Protocol):
 
     def track(self, rows: Rows, metric: Metric, n_centres: int) -> Tracker: ...
 
+    def rehearse(self, rows: Rows, metric: Metric, n_centres: int) -> None:
+        """A hint that k-means is about to run on these rows, so that compiling can start."""
+
     def extent(self, rows: Rows, weights: Array | None) -> Array:
         """Each weighted column's largest magnitude and its finest bit, as two rows."""
 
-    def list_moves(self, labels: Array, previous: Array | None, n_clusters: int) -> Array:
+    def list_moves(self, labels: Array, previous: Array | None, n_clusters: int) -> Moves:
         """A leaving and a joining move for each row that changed its label, sorted by label."""
 
     def accumulate(
@@ -110,9 +119,12 @@ class Backend(Protocol):
         rows: Rows,
         weights: Array | None,
         anchors: Array,
-        moves: Array | None,
+        moves: Moves | None,
     ) -> None:
         """Apply moves to fixed-point `sums` (limb, cluster, column), and count them in `sizes`.
 
         `anchors` come from a `Grid`. With no moves, every row joins cluster 0.
         """
+
+    def divide(self, sums: Array, divisors: Array, units: Array, precision: Precision) -> Array:
+        """Each cluster's sums over its divisor, or over 1 if that is 0. `units` are a `Grid`'s."""

@@ -28,11 +28,12 @@ class Assignment:
         self._distances: Array | None = None
         self._totals: Totals | None = None
         self._totalled: Array | None = None
+        self.given: Array = None
         self.labels: Array = None
 
     def follow(self, centres: Rows) -> None:
         drift = None
-        if self._centres is not None:
+        if self._centres is not None and self._tracker.skips_rows:
             distances = self._backend.pair_distances(centres, self._centres, None, EUCLIDEAN)
             if not (moved := to_host(distances)).any():
                 return
@@ -67,7 +68,9 @@ class Assignment:
 def assigned(shard: Shard, centres: Array) -> Iterator[Assignment]:
     """Borrow the shard's assignment, so that a failed or concurrent task never sees half of one."""
     assignment = shard.scratch.pop("assignment", None) or Assignment(shard, len(centres))
-    assignment.follow(shard.prepare(centres))
+    if centres is not assignment.given:
+        assignment.follow(shard.prepare(centres))
+        assignment.given = centres
     yield assignment
     shard.scratch["assignment"] = assignment
 

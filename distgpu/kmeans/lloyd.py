@@ -47,10 +47,16 @@ class Change(NamedTuple):
 def fit_kmeans(table: Table, options: Options) -> Fit:
     """The fit of the lowest inertia, and of equal ones the first."""
     report(Advanced("reading"))
+    table.fetch(int, table.fold(_rehearse, add, options.n_clusters))
     scales = Scales.of(table)
     tolerance = options.tol and options.tol**0.5 * _deviation(table, scales)
     runs = (_run(table, options, scales, tolerance, run) for run in range(options.n_init))
     return min(runs, key=lambda fit: fit.inertia)
+
+
+def _rehearse(shard: Shard, n_clusters: int) -> int:
+    shard.backend.rehearse(shard.rows, shard.job.metric, n_clusters)
+    return 0
 
 
 def _run(table: Table, options: Options, scales: Scales, tolerance: float, run: int) -> Fit:
@@ -86,7 +92,7 @@ def _round(table: Table, centres: Handle, scales: Scales, balance: bool) -> tupl
 def _move_centres(
     backend: Backend, job: Job, centres: Array, totals: Totals, scales: Scales, balance: bool
 ) -> tuple[Array, Change]:
-    means, masses = scales.means(backend, totals, job.precision), scales.masses(backend, totals)
+    means, masses = scales.means(backend, totals, job.precision)
     is_empty = masses <= 0
     was_split = balance and split_large_clusters(backend, Rows(means, job.precision), masses)
     if job.metric.unit_rows:
@@ -140,7 +146,8 @@ def _total_all(shard: Shard, scales: Scales) -> Totals:
 
 
 def _mean(backend: Backend, job: Job, totals: Totals, scales: Scales) -> tuple[Array, float]:
-    return scales.means(backend, totals, job.precision), scales.masses(backend, totals).item()
+    mean, mass = scales.means(backend, totals, job.precision)
+    return mean, mass.item()
 
 
 def _distances_from_mean(shard: Shard, mean: tuple[Array, float]) -> Array:

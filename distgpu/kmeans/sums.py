@@ -10,7 +10,7 @@ import numpy as np
 from distgpu.backend.arrays import to_host
 from distgpu.backend.fixed_point import Grid
 from distgpu.backend.precision import Precision
-from distgpu.backend.protocol import Array, Backend, Rows
+from distgpu.backend.protocol import Array, Backend, Moves, Rows
 from distgpu.runtime.shard import Shard
 from distgpu.runtime.table import Table, add, maximum
 
@@ -56,29 +56,21 @@ class Scales:
         return Totals(self.rows.zeros(xp, n_clusters), weights, xp.zeros(n_clusters, np.int64))
 
     def accumulate(
-        self, backend: Backend, totals: Totals, rows: Rows, weights: Array, moves: Array | None
+        self, backend: Backend, totals: Totals, rows: Rows, weights: Array, moves: Moves | None
     ) -> None:
-        anchors = backend.asarray(self.rows.anchors)
+        anchors = self.rows.on(backend).anchors
         backend.accumulate(totals.sums, totals.sizes, rows, weights, anchors, moves)
         if self.weights:
-            column, anchors = _column(weights, rows), backend.asarray(self.weights.anchors)
+            column, anchors = _column(weights, rows), self.weights.on(backend).anchors
             backend.accumulate(totals.weights, None, column, None, anchors, moves)
 
-    def masses(self, backend: Backend, totals: Totals) -> np.ndarray:
-        """Each cluster's scaled weight, on the host."""
-        if self.weights:
-            return self.weights.value(np, to_host(totals.weights))[:, 0]
-        return to_host(totals.sizes).astype(float)
-
-    def means(self, backend: Backend, totals: Totals, precision: Precision) -> Array:
-        """Each cluster's mean, or zeros if it has no weight."""
-        xp = backend.xp
-        if self.weights:
-            masses = self.weights.value(xp, totals.weights)
-            divisors = xp.where(masses > 0, masses, 1)
-        else:
-            divisors = xp.maximum(totals.sizes, 1)[:, None]
-        return self.rows.value(xp, totals.sums, divisors).astype(precision.dtype, copy=False)
+    def means(
+        self, backend: Backend, totals: Totals, precision: Precision
+    ) -> tuple[Array, np.ndarray]:
+        """Each cluster's mean, or zeros if it has no weight; and on the host, its scaled weight."""
+        masses = self.weights.value(backend, totals.weights) if self.weights else totals.sizes
+        means = backend.divide(totals.sums, masses, self.rows.on(backend).units, precision)
+        return means, to_host(masses).ravel()
 
 
 def _column(vector: Array, like: Rows) -> Rows:
@@ -143,7 +135,15 @@ def scaled_sum(
     scale = math.frexp(largest)[1]
     grid = Grid.covering(np.ones(1), np.full(1, SCALAR_FINEST), table.job.precision)
     sums = table.fold(_sum_terms, add, grid, exponent, scale, power, function, *args)
-    return grid.value(np, table.fetch(to_host, sums)).item(), scale
+    return table.fetch(_item, table.apply(_value, grid, sums)), scale
+
+
+def _value(backend: Backend, grid: Grid, sums: Array) -> Array:
+    return grid.value(backend, sums)
+
+
+def _item(array: Array) -> float:
+    return to_host(array).item()
 
 
 def _counted(shard: Shard, values: Array) -> Array:
@@ -167,5 +167,5 @@ def _sum_terms(
     backend, terms = shard.backend, _halved(_counted(shard, function(shard, *args)), scale)
     column = _column(terms * terms if power == 2 else terms, shard.rows)
     sums, weights = grid.zeros(backend.xp, 1), scaled_weights(shard, exponent)
-    backend.accumulate(sums, None, column, weights, backend.asarray(grid.anchors), None)
+    backend.accumulate(sums, None, column, weights, grid.on(backend).anchors, None)
     return sums

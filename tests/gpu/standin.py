@@ -43,6 +43,7 @@ def import_backend():
 
 def with_savings(patch, movers=True, shortlists=True):
     """Turn on or off, whatever the number of centres, what k-means does to skip rows."""
+    patch("distgpu.backend.gpu.tracker.SKIPPING_PRODUCTS", 0)
     patch("distgpu.kmeans.assignment.MOVER_CLUSTERS", 0 if movers else sys.maxsize)
     patch("distgpu.backend.gpu.tracker.SHORTLIST_CENTRES", 0 if shortlists else sys.maxsize)
 
@@ -68,11 +69,12 @@ def interpreting(architecture=90):
     import triton.language as tl
     from triton.runtime import interpreter
 
-    import_backend()
-    launches = []
+    backend, launches = import_backend(), []
 
     def launch(kernel, programs, *args, **constants):
         launches.append((kernel, list(map(_kind, args)), constants))
+        if backend.launch._thread.compiling_only:
+            return
         with np.errstate(all="ignore"):
             kernel.source[programs,](*map(argument, args), **constants)
 

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.skipif(count_gpus() > 0, reason="records launches in th
 
 # The most shared memory that one program may use, from the CUDA programming guide.
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
+FINISHES_A_MODEL = "distgpu.backend.gpu.divide:_divide"
+"""It runs once for each centre, and not for each row, so it alone may use float64."""
 
 
 def all_kernels():
@@ -39,8 +41,9 @@ def float32_workload(patch):
         distgpu.nearest(X, X)
     X = embeddings(np, 40, 600)
     distgpu.KMeans(3, "cosine", X[:3], max_iter=3).fit(X, sample_weight=np.ones(40))
-    with_savings(patch)
-    distgpu.KMeans(8, init=X[:8, :3], max_iter=3).fit(X[:, :3])
+    for shortlists in (False, True):
+        with_savings(patch, shortlists=shortlists)
+        distgpu.KMeans(8, init=X[:8, :3], max_iter=3).fit(X[:, :3])
 
 
 @pytest.mark.parametrize("architecture", SHARED_KIB)
@@ -52,7 +55,7 @@ def test_float32_kernels(architecture, monkeypatch):
 
     assert {report.kernel for report in reports} == all_kernels(), "add it to the workload"
     for report in reports:
-        assert not report.float64_instructions, report
+        assert not report.float64_instructions or report.kernel == FINISHES_A_MODEL, report
         assert report.shared_bytes <= SHARED_KIB[architecture] << 10, report
         assert report.extra_parameters == len(import_backend().launch.SCRATCH_POINTERS), report
 

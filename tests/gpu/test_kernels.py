@@ -2,6 +2,7 @@
 
 import sys
 
+import dask.config
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from numpy.testing import assert_array_equal
 import distgpu
 from benchmarks.benchdata import embeddings
 from distgpu.backend.metrics import METRICS
-from tests.gpu.standin import with_savings
+from distgpu.backend.select import count_gpus, get_backend
+from tests.gpu.standin import interpreting, with_savings
 
 
 def assert_same_nearest(both, X, Y, metric="euclidean", method="fused"):
@@ -164,6 +166,19 @@ def test_kmeans_skips_only_rows_that_stay(both, monkeypatch, metric, movers, sho
     X = embeddings(np, 500, 3)
     X[40:60], X[70], X[80] = X[20:40] * np.float32(1 + 1e-5), 0, X[80] * 1e6
     assert_same_fit(both, X, n_clusters=40, metric=metric, init=X[10:50], max_iter=6, tol=0)
+
+
+def test_a_rehearsal_meets_the_kernels_of_a_default_fit(monkeypatch):
+    if count_gpus():
+        pytest.skip("records launches in the interpreter")
+    with interpreting() as launches, dask.config.set({"distgpu.backend": "gpu"}):
+        monkeypatch.setattr("distgpu.backend.gpu.rehearsal._rehearsed", set())
+        distgpu.KMeans(3, max_iter=2).fit(embeddings(np, 30, 3))
+    get_backend.cache_clear()
+    names = [kernel.source.fn.__name__ for kernel, *_ in launches]
+    variants = [repr((id(kernel), *rest)) for kernel, *rest in launches]
+    start = names.index("_extent")
+    assert set(variants[start + 1 :]) <= set(variants[:start])
 
 
 def test_rows_are_screened_in_batches(both, monkeypatch):

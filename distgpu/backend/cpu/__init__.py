@@ -2,8 +2,8 @@
 
 import numpy as xp
 
-from distgpu.backend.cpu.accumulate import accumulate, extent, list_moves
-from distgpu.backend.cpu.device import asarray, device_memory, device_name, fill
+from distgpu.backend.cpu.accumulate import accumulate, divide, extent, list_moves
+from distgpu.backend.cpu.device import asarray, device_memory, device_name, fill, rehearse
 from distgpu.backend.cpu.nearest import nearest, track
 from distgpu.backend.cpu.reference import matrix, pair_distances, prepare
 
@@ -12,6 +12,7 @@ __all__ = [
     "asarray",
     "device_memory",
     "device_name",
+    "divide",
     "extent",
     "fill",
     "list_moves",
@@ -19,6 +20,7 @@ __all__ = [
     "nearest",
     "pair_distances",
     "prepare",
+    "rehearse",
     "track",
     "xp",
 ]

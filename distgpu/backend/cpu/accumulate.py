@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from distgpu.backend.cpu.device import blocks, compiled, side_by_side
+from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import MOVE_LABEL_SHIFT, NonFiniteError, Rows
 
 
@@ -108,3 +109,11 @@ def accumulate(
     starts = [start for start, _ in blocks(len(listed), rows.values.shape[1])]
     cuts = np.unique(np.searchsorted(labels, labels[starts]))
     side_by_side(add, list(pairwise([*cuts, len(listed)])))
+
+
+def divide(
+    sums: np.ndarray, divisors: np.ndarray, units: np.ndarray, precision: Precision
+) -> np.ndarray:
+    """Dividing limb by limb makes the mean of equal rows exactly that row."""
+    shares = sums / np.where(divisors > 0, divisors, 1).reshape(-1, 1) * units[:, None]
+    return sum(shares, start=np.zeros(sums.shape[1:])).astype(precision.dtype, copy=False)

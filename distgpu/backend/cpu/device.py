@@ -12,7 +12,8 @@ import psutil
 from threadpoolctl import ThreadpoolController
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.protocol import Read, cpu_threads
+from distgpu.backend.metrics import Metric
+from distgpu.backend.protocol import Read, Rows, cpu_threads
 
 T = TypeVar("T")
 
@@ -37,6 +38,10 @@ def asarray(array: Any) -> np.ndarray:
 def fill(out: np.ndarray, pieces: Sequence[tuple[int, int]], read: Read) -> None:
     first = pieces[0][0]
     side_by_side(lambda start, stop: read(start, stop, out[start - first : stop - first]), pieces)
+
+
+def rehearse(rows: Rows, metric: Metric, n_centres: int) -> None:
+    """Numba compiles one loop at a time, so nothing is gained by starting early."""
 
 
 @cache

@@ -66,6 +66,8 @@ def nearest(
 class Tracker:
     """Hamerly's bounds, with the centres that moved most scored again."""
 
+    skips_rows = True
+
     def __init__(self, rows: Rows, metric: Metric, n_centres: int) -> None:
         self.rows, self.metric, self.frame = rows, metric, Frame.around(rows)
         count = len(rows.values)

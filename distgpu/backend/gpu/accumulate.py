@@ -1,19 +1,20 @@
 """Fixed-point sums of rows by cluster."""
 
+import triton
 import triton.language as tl
 
-from distgpu.backend.gpu.launch import Kernel, ceil_div
-from distgpu.backend.gpu.moves import LABEL_SHIFT
+from distgpu.backend.gpu.launch import Kernel, ceil_div, warp_programs
+from distgpu.backend.gpu.moves import LABEL_SHIFT, Moves
 from distgpu.backend.gpu.rows import form_of, load_rows
 from distgpu.backend.protocol import Array, Rows
 
-TILES_A_PROGRAM = tl.constexpr(4)
+TILES_A_RUN = tl.constexpr(4)
 STRIPES = tl.constexpr(64)
 """Neighbouring programs start far apart in the moves, or all would add to the same few sums."""
 
 
-@Kernel
-def _add_moves(
+@triton.jit
+def _add_run(
     sums: tl.tensor,
     sizes: tl.tensor,
     values: tl.tensor,
@@ -21,23 +22,19 @@ def _add_moves(
     weights: tl.tensor,
     anchors: tl.tensor,
     moves: tl.tensor,
-    count: tl.tensor,
+    position: tl.tensor,
+    end: tl.tensor,
+    chunk: tl.tensor,
     limbs: tl.tensor,
     n_clusters: tl.tensor,
     FORM: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
     """Add up a tile of one cluster's moves in int32, and then touch its sums once."""
-    chunk = tl.program_id(0) % FORM.chunks
     columns = chunk * FORM.lanes + tl.arange(0, FORM.lanes)
     inside = columns < FORM.width
-    block, blocks = tl.program_id(0) // FORM.chunks, tl.num_programs(0) // FORM.chunks
-    block = block % STRIPES * (blocks // STRIPES) + block // STRIPES
-    position = block.to(tl.int64) * (ROWS * TILES_A_PROGRAM)
-    end = tl.minimum(position + ROWS * TILES_A_PROGRAM, count)
     shrink = tl.load(anchors + columns, inside, 1.0)[None, :]
     while position < end:
-        slots = position + tl.arange(0, ROWS)
+        slots = position + tl.arange(0, FORM.tile_rows)
         if moves is None:
             leader, listed = position << 1, slots << 1
         else:
@@ -63,18 +60,56 @@ def _add_moves(
         position += tl.sum(same.to(tl.int32))
 
 
+@Kernel
+def _add_moves(
+    sums: tl.tensor,
+    sizes: tl.tensor,
+    values: tl.tensor,
+    units: tl.tensor,
+    weights: tl.tensor,
+    anchors: tl.tensor,
+    moves: tl.tensor,
+    cursors: tl.tensor,
+    last: tl.tensor,
+    limbs: tl.tensor,
+    n_clusters: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    """`last` is the place of the number of moves in `cursors`, or with no moves the last row."""
+    count = last + 1 if moves is None else tl.load(cursors + last)
+    RUN: tl.constexpr = TILES_A_RUN * FORM.tile_rows
+    stripe = tl.cdiv(count, RUN * STRIPES).to(tl.int32)
+    for work in range(tl.program_id(0), stripe * STRIPES * FORM.chunks, tl.num_programs(0)):
+        block, chunk = tl.cast(work, tl.int32) // FORM.chunks, tl.cast(work, tl.int32) % FORM.chunks
+        start = (stripe * (block % STRIPES) + block // STRIPES).to(tl.int64) * RUN
+        end = tl.minimum(start + RUN, count)
+        _add_run(
+            sums,
+            sizes,
+            values,
+            units,
+            weights,
+            anchors,
+            moves,
+            start,
+            end,
+            chunk,
+            limbs,
+            n_clusters,
+            FORM,
+        )
+
+
 def accumulate(
     sums: Array,
     sizes: Array | None,
     rows: Rows,
     weights: Array | None,
     anchors: Array,
-    moves: Array | None,
+    moves: Moves | None,
 ) -> None:
-    form, count = form_of(rows), len(rows.values if moves is None else moves)
-    stripe = ceil_div(count, form.tile_rows * TILES_A_PROGRAM.value * STRIPES.value)
-    programs = stripe * STRIPES.value * form.chunks
-    arrays = sums, sizes, rows.values, rows.units, weights, anchors, moves
-    _add_moves(
-        programs, *arrays, count, *sums.shape[:2], FORM=form, ROWS=form.tile_rows, num_warps=2
-    )
+    form, (listed, cursors) = form_of(rows), moves or (None, None)
+    last = len(rows.values if cursors is None else cursors) - 1
+    programs = warp_programs(ceil_div(2 * len(rows.values), form.tile_rows) * form.chunks)
+    arrays = sums, sizes, rows.values, rows.units, weights, anchors, listed, cursors
+    _add_moves(programs, *arrays, last, *sums.shape[:2], FORM=form, num_warps=2)

@@ -6,7 +6,9 @@ a call. Launching its machine code directly needs neither, and follows CuPy's cu
 
 import threading
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from struct import Struct
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.cache import triton_key
 
 from distgpu.backend.gpu.device import bind_context, current_card
 
@@ -24,7 +27,7 @@ SCRATCH_POINTERS = (0, 0)
 
 _OPTIONS = ("num_warps", "num_stages", "maxnreg")
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
-_compiling = threading.Lock()
+_compilers = ThreadPoolExecutor(8, "distgpu-compile")
 
 
 class _Loaded(NamedTuple):
@@ -34,10 +37,11 @@ class _Loaded(NamedTuple):
     layout: Struct
 
 
-class _Parameters(threading.local):
+class _Thread(threading.local):
     """A thread's slots for kernel parameters, and the table of their addresses that CUDA reads."""
 
     SLOTS = 32
+    compiling_only = False
 
     def __init__(self) -> None:
         bind_context()
@@ -47,7 +51,7 @@ class _Parameters(threading.local):
         self.table = self._addresses.buffer_info()[0]
 
 
-_parameters = _Parameters()
+_thread = _Thread()
 
 
 def _kind(arg: Any) -> Any:
@@ -72,6 +76,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self.source = triton.jit(function)
         self._loaded: dict[tuple[Any, ...], _Loaded] = {}
+        self._compiled: dict[tuple[Any, ...], Future[Any]] = {}
 
     def __call__(self, programs: int, *args: Any, **constants: Any) -> None:
         # A small call is all launches, so this loop builds no object for an argument.
@@ -88,14 +93,18 @@ class Kernel:
                 key.append(-arg.dtype.num if address % ALIGNMENT else arg.dtype.num)
                 values.append(address)
         loaded = self._loaded.get(tuple(key))
+        if _thread.compiling_only:
+            self._compiling(tuple(key), args, constants)
+            return
         if loaded is None:
-            loaded = self._loaded[tuple(key)] = self._load(list(map(_kind, args)), constants)
+            compiled = self._compiling(tuple(key), args, constants).result()
+            loaded = self._loaded[tuple(key)] = _load(compiled, args)
         if programs:
             function, threads, shared, layout = loaded
-            layout.pack_into(_parameters.values, 0, *values, *SCRATCH_POINTERS)
+            layout.pack_into(_thread.values, 0, *values, *SCRATCH_POINTERS)
             stream = cp.cuda.get_current_stream().ptr
             cp.cuda.driver.launchKernel(
-                function.ptr, programs, 1, 1, threads, 1, 1, shared, stream, _parameters.table, 0
+                function.ptr, programs, 1, 1, threads, 1, 1, shared, stream, _thread.table, 0
             )
 
     def compile(self, architecture: int, kinds: list[Any], constants: dict[str, Any]) -> Any:
@@ -116,20 +125,38 @@ class Kernel:
         options["enable_fp_fusion"] = False
         return triton.compile(source, GPUTarget("cuda", architecture, WARP), options)
 
-    def _load(self, kinds: list[Any], constants: dict[str, Any]) -> _Loaded:
-        with _compiling:
-            compiled = self.compile(current_card().architecture, kinds, constants)
-        bind_context()
-        module, facts = cp.cuda.Module(), compiled.metadata
-        module.load(compiled.asm["cubin"])
-        function = module.get_function(facts.name)
-        cp.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_BYTES, facts.shared)
-        layout = Struct(f"{len(kinds) - kinds.count(None) + len(SCRATCH_POINTERS)}q")
-        return _Loaded(function, facts.num_warps * WARP, facts.shared, layout)
+    def _compiling(
+        self, key: tuple[Any, ...], args: tuple[Any, ...], constants: dict[str, Any]
+    ) -> Future[Any]:
+        if key not in self._compiled:
+            job = current_card().architecture, list(map(_kind, args)), constants
+            self._compiled[key] = _compilers.submit(self.compile, *job)
+        return self._compiled[key]
+
+
+def _load(compiled: Any, args: tuple[Any, ...]) -> _Loaded:
+    bind_context()
+    module, facts = cp.cuda.Module(), compiled.metadata
+    module.load(compiled.asm["cubin"])
+    function = module.get_function(facts.name)
+    cp.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_BYTES, facts.shared)
+    layout = Struct(f"{sum(arg is not None for arg in args) + len(SCRATCH_POINTERS)}q")
+    return _Loaded(function, facts.num_warps * WARP, facts.shared, layout)
+
+
+@contextmanager
+def compiling_only() -> Iterator[None]:
+    """In this block, calling a kernel starts compiling it and runs nothing."""
+    triton_key()  # hashes all of Triton, which each compiling thread would otherwise do at once
+    _thread.compiling_only = True
+    try:
+        yield
+    finally:
+        _thread.compiling_only = False
 
 
 def warp_programs(most_items: int) -> int:
-    """How many one-warp programs share a list whose true length only the device knows."""
+    """How many small programs share a list whose true length only the device knows."""
     return min(most_items, 128 * current_card().multiprocessors)
 
 

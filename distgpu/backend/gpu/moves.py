@@ -1,5 +1,7 @@
 """List the rows that changed their cluster, by a counting sort."""
 
+from typing import NamedTuple
+
 import cupy as cp
 import numpy as np
 import triton
@@ -10,9 +12,16 @@ from distgpu.backend.gpu.rows import tile_slots
 from distgpu.backend.protocol import MOVE_LABEL_SHIFT, Array
 
 LABEL_SHIFT = tl.constexpr(MOVE_LABEL_SHIFT)
-BLOCK = tl.constexpr(512)
+BLOCK, SCAN = tl.constexpr(512), tl.constexpr(4096)
 BUCKETS = 1 << 14
 """With fewer clusters each gets several buckets, or their counters would be fought over."""
+
+
+class Moves(NamedTuple):
+    """Room for every possible move. How many there are stays on the device, to save a wait."""
+
+    listed: Array
+    cursors: Array
 
 
 @triton.jit
@@ -53,11 +62,23 @@ def _sort_moves(
     _deal(moves, cursors, new, ids, moved, copies, step, 0)
 
 
-def list_moves(labels: Array, previous: Array | None, n_clusters: int) -> Array:
+@Kernel
+def _running_totals(sizes: tl.tensor, count: tl.tensor) -> None:
+    total = tl.zeros((), tl.int64)
+    for first in range(0, count, SCAN):
+        slots = first + tl.arange(0, SCAN)
+        counts = tl.load(sizes + slots, slots < count, 0)
+        tl.store(sizes + slots, total + tl.cumsum(counts), slots < count)
+        total += tl.sum(counts)
+
+
+def list_moves(labels: Array, previous: Array | None, n_clusters: int) -> Moves:
     copies = 1 << (BUCKETS // n_clusters | 1).bit_length() - 1
-    programs, sizes = ceil_div(len(labels), BLOCK.value), cp.zeros(n_clusters * copies, np.int64)
-    _sort_moves(programs, sizes, sizes, labels, previous, len(labels), copies, 1)
-    ends = sizes.cumsum()
-    moves = cp.empty(int(ends[-1]), np.int64)
-    _sort_moves(programs, moves, ends, labels, previous, len(labels), copies, -1)
-    return moves
+    # The spare last bucket stays empty, so its running total is the number of moves.
+    cursors = cp.zeros(n_clusters * copies + 1, np.int64)
+    listed = cp.empty(len(labels) * (1 if previous is None else 2), np.int64)
+    programs, arrays = ceil_div(len(labels), BLOCK.value), (listed, cursors, labels, previous)
+    _sort_moves(programs, *arrays, len(labels), copies, 1)
+    _running_totals(1, cursors, len(cursors), num_warps=16)
+    _sort_moves(programs, *arrays, len(labels), copies, -1)
+    return Moves(listed, cursors)

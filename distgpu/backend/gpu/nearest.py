@@ -13,6 +13,7 @@ from distgpu.backend.gpu.sketch import (
     MAX_INTEGER_WIDTH,
     find_frame,
     new_counters,
+    require_finite,
     sketch_centres,
     sketch_rows,
 )
@@ -45,4 +46,5 @@ def nearest(rows: Rows, centres: Rows, metric: Metric, method: str) -> tuple[Arr
     unproven = prove(search, leaders)
     distances = pair_distances(rows, centres, search.labels, metric)
     recheck(search, unproven, distances)
+    require_finite(counters)
     return distances, search.labels

@@ -11,8 +11,8 @@ from distgpu.backend.gpu.reference import reference
 from distgpu.backend.gpu.rows import INFINITY, form_of, tile_slots
 from distgpu.backend.gpu.screen import Spans, add_edges, hold_rows, locate, multiply
 from distgpu.backend.gpu.search import Search
-from distgpu.backend.gpu.sketch import FAILED, ROW_EDGE, THRESHOLD, UNPROVEN
-from distgpu.backend.protocol import Array, NonFiniteError
+from distgpu.backend.gpu.sketch import ROW_EDGE, THRESHOLD, UNPROVEN
+from distgpu.backend.protocol import Array
 
 WORD = tl.constexpr(32)
 RESOLVE_ROWS, RESOLVE_WORDS = tl.constexpr(1), tl.constexpr(128)
@@ -112,13 +112,14 @@ def _pop_lowest(words: tl.tensor, places: tl.tensor, end: tl.tensor) -> tuple[tl
 
 
 def recheck(search: Search, unproven: Array, distances: Array | None = None) -> None:
-    """The first batch starts before its size is known, so a small call waits only once."""
+    """The first batch starts before its size is known. If it has room for all, nothing waits."""
     x, y, tiles, counters = search.x, search.y, search.tiles, search.counters
     words = ceil_div(y.length, tiles.centres) * tiles.centres // WORD.value
     most = max(tiles.rows, MARK_BYTES // (4 * words))
-    skipped, batch = 0, min(most, ceil_div(len(unproven), USUAL_SHARE * tiles.rows) * tiles.rows)
+    count, expected = len(unproven), min(most, ceil_div(len(unproven), USUAL_SHARE))
+    skipped, batch = 0, count if count <= most // USUAL_SHARE else expected
     while batch > 0:
-        marks, spans = cp.empty((batch, words), np.int32), Spans.of(batch, y.length, tiles)
+        marks, spans = cp.empty((batch, words), np.int32), Spans.of(expected, y.length, tiles)
         sizes = skipped, batch, words, y.length
         _mark(
             ceil_div(batch, tiles.rows) * spans.number,
@@ -133,9 +134,7 @@ def recheck(search: Search, unproven: Array, distances: Array | None = None) -> 
             METRIC=search.metric,
             num_warps=1,
         )
-        if not skipped:
-            counts = to_host(counters).tolist()
-            if counts[FAILED]:
-                raise NonFiniteError
+        if not skipped and batch < count:
+            count = int(to_host(counters)[UNPROVEN])
         skipped += batch
-        batch = min(most, counts[UNPROVEN] - skipped)
+        batch = expected = min(most, count - skipped)

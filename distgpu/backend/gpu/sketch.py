@@ -12,11 +12,12 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, form_of, is_blank, load_rows, tile_slots
 from distgpu.backend.gpu.tiles import CENTRE_PADDING, Tiles
 from distgpu.backend.metrics import Metric
-from distgpu.backend.protocol import Array, Rows
+from distgpu.backend.protocol import Array, NonFiniteError, Rows
 
 # A row's edge: its error, its squared length, and later the score that a candidate must reach.
 ROW_EDGE = tl.constexpr(3)
@@ -49,6 +50,11 @@ class Sketch(NamedTuple):
 
 def new_counters() -> Array:
     return cp.zeros(5, np.int64)
+
+
+def require_finite(counters: Array) -> None:
+    if to_host(counters)[FAILED.value]:
+        raise NonFiniteError
 
 
 @triton.jit

@@ -19,46 +19,61 @@ from distgpu.backend.gpu.recheck import recheck
 from distgpu.backend.gpu.screen import BATCH_ROWS, screen
 from distgpu.backend.gpu.search import Search
 from distgpu.backend.gpu.sketch import (
-    FAILED,
     HOPEFUL,
     STALE,
     Sketch,
     find_frame,
     new_counters,
+    require_finite,
     sketch_centres,
     sketch_rows,
 )
 from distgpu.backend.gpu.tiles import tiles_for
 from distgpu.backend.metrics import Metric
-from distgpu.backend.protocol import Array, Drift, NonFiniteError, Rows
+from distgpu.backend.protocol import Array, Drift, Rows
 
 SHORTLIST_CENTRES = 2048
 """With fewer centres, a shortlist costs more to keep than the screens that it saves."""
+SKIPPING_PRODUCTS = 1 << 35
+"""A smaller screen takes less time than the launches that would skip some of it."""
+
+
+def skipping_pays(count: int, n_centres: int, width: int) -> bool:
+    # With few centres or columns, reading rows and comparing scores set the pace.
+    return count * max(n_centres, 128) * max(width, 64) >= SKIPPING_PRODUCTS
+
+
+def track(rows: Rows, metric: Metric, n_centres: int) -> "Tracker":
+    count, width = rows.values.shape
+    return Tracker(rows, metric, n_centres, skipping_pays(count, n_centres, width))
 
 
 class Tracker:
-    def __init__(self, rows: Rows, metric: Metric, n_centres: int) -> None:
+    def __init__(self, rows: Rows, metric: Metric, n_centres: int, skips_rows: bool) -> None:
         count, width = rows.values.shape
-        self.rows, self.metric = rows, metric
+        self.rows, self.metric, self.skips_rows = rows, metric, skips_rows
         self.tiles = tiles_for(current_card().architecture, width, False)
         self.frame, counters = find_frame(rows), new_counters()
         self.sketch = sketch_rows(rows, self.frame, counters, self.tiles, metric)
-        self.labels = cp.empty(count, np.int32)
         self.shortlists = n_centres >= SHORTLIST_CENTRES
-        self.bounds = Bounds.empty(count, self.shortlists)
-        if to_host(counters)[FAILED]:
-            raise NonFiniteError
+        if skips_rows:
+            self.labels, self.bounds = (
+                cp.empty(count, np.int32),
+                Bounds.empty(count, self.shortlists),
+            )
+        require_finite(counters)
 
     def assign(self, centres: Rows, drift: Drift | None) -> Array:
-        counters = new_counters()
-        sketches = self.sketch, self._sketch(centres, counters)
-        search = Search(
-            self.rows, centres, *sketches, self.tiles, self.metric, self.labels, counters
-        )
-        stale = cp.arange(len(self.labels)) if drift is None else self._stale(search, drift)
-        for order in _batches(stale):
+        counters, count = new_counters(), self.sketch.length
+        x, y = self.sketch, self._sketch(centres, counters)
+        labels = self.labels if self.skips_rows else cp.empty(count, np.int32)
+        search = Search(self.rows, centres, x, y, self.tiles, self.metric, labels, counters)
+        if not self.skips_rows:
+            recheck(search, prove(search, screen(x, y, self.tiles)))
+            return labels
+        for order in _batches(cp.arange(count) if drift is None else self._stale(search, drift)):
             self._screen(search, order)
-        return self.labels.copy()
+        return labels.copy()
 
     def _stale(self, search: Search, drift: Drift) -> Array:
         """Settle the rows that their bounds and shortlists can, and list the others."""
