@@ -9,14 +9,8 @@ from distgpu.backend.gpu.recheck import recheck
 from distgpu.backend.gpu.reference import pair_distances
 from distgpu.backend.gpu.screen import BATCH_ROWS, screen, screen_split
 from distgpu.backend.gpu.search import Search
-from distgpu.backend.gpu.sketch import (
-    MAX_INTEGER_WIDTH,
-    find_frame,
-    new_counters,
-    require_finite,
-    sketch_centres,
-    sketch_rows,
-)
+from distgpu.backend.gpu.sketch import find_frame, new_counters, require_finite, sketch
+from distgpu.backend.gpu.sketch_bytes import are_bytes, sketch_bytes
 from distgpu.backend.gpu.tiles import split_is_faster, tiles_for
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Array, Rows
@@ -29,16 +23,15 @@ def nearest(rows: Rows, centres: Rows, metric: Metric, method: str) -> tuple[Arr
         found = [nearest(rows.take(batch), centres, metric, method) for batch in batches]
         distances, labels = map(cp.concatenate, zip(*found, strict=True))
         return distances, labels
-    both_bytes = rows.values.itemsize == 1 and rows.values.dtype == centres.values.dtype
-    integers = both_bytes and rows.units is None and width <= MAX_INTEGER_WIDTH
-    tiles = tiles_for(current_card().architecture, width, integers)
-
-    frame = None if integers else find_frame(centres)
-    # Moving the rows would change which product is largest.
-    row_frame = find_frame(rows, centred=False) if metric.product and not integers else frame
-    counters = new_counters()
-    x = sketch_rows(rows, row_frame, counters, tiles, metric)
-    y = sketch_centres(centres, frame, counters, tiles, metric)
+    tiles = tiles_for(current_card().architecture, width, are_bytes(rows, centres))
+    if tiles.integers:
+        counters = new_counters()
+        x, y = sketch_bytes(rows, centres, tiles, metric)
+    else:
+        frame, counters = find_frame(centres), new_counters()
+        # Moving the rows would change which product is largest.
+        row_frame = find_frame(rows, centred=False) if metric.product else frame
+        x, y = sketch(rows, centres, (row_frame, frame), counters, tiles, metric)
 
     split = method == "split" or (method == "auto" and split_is_faster(count, y.length, width))
     leaders = screen_split(x, y, tiles) if split else screen(x, y, tiles)

@@ -38,14 +38,15 @@ FLOAT16_MAX = tl.constexpr(65504.0)
 RESIDUE = tl.constexpr(2.0**-12)
 """About the share of a vector's length that float16 rounds away."""
 LOWEST_INTEGER = tl.constexpr(-(1 << 30))
-MAX_INTEGER_WIDTH = 1 << 14
-"""Wider rows of bytes could overflow int32."""
 
 
 class Sketch(NamedTuple):
     values: Array
     edges: Array
     length: int
+
+
+_ABSENT = Sketch(None, None, 0)
 
 
 def new_counters() -> Array:
@@ -124,11 +125,12 @@ def _find_frame(
     tl.store(frame + 1, tl.minimum(median * WILD, FORM.precision.largest))
 
 
-@Kernel
-def _round(
+@triton.jit
+def _round_tile(
+    number: tl.tensor,
+    counters: tl.tensor,
     sketch: tl.tensor,
     edges: tl.tensor,
-    counters: tl.tensor,
     values: tl.tensor,
     units: tl.tensor,
     frame: tl.tensor,
@@ -138,7 +140,7 @@ def _round(
     TILES: tl.constexpr,
     PRODUCT: tl.constexpr,
 ) -> None:
-    slots, exists = tile_slots(tl.program_id(0), stored, FORM.tile_rows)
+    slots, exists = tile_slots(number, stored, FORM.tile_rows)
     ids, scale, limit = tl.minimum(slots, count - 1), tl.load(frame), tl.load(frame + 1)
     squares, residues = tl.zeros(ids.shape, tl.float32), tl.zeros(ids.shape, tl.float32)
     offset = tl.full((FORM.lanes,), 0, tl.float32)
@@ -196,37 +198,59 @@ def _round(
 
 
 @Kernel
-def _shift_bytes(
-    sketch: tl.tensor,
-    edges: tl.tensor,
-    values: tl.tensor,
-    count: tl.tensor,
-    stored: tl.tensor,
+def _round(
+    counters: tl.tensor,
+    x_sketch: tl.tensor,
+    x_edges: tl.tensor,
+    x: tl.tensor,
+    x_units: tl.tensor,
+    x_frame: tl.tensor,
+    y_sketch: tl.tensor,
+    y_edges: tl.tensor,
+    y: tl.tensor,
+    y_units: tl.tensor,
+    y_frame: tl.tensor,
+    n: tl.tensor,
+    m: tl.tensor,
+    padded: tl.tensor,
     FORM: tl.constexpr,
     TILES: tl.constexpr,
     PRODUCT: tl.constexpr,
 ) -> None:
-    """Bytes need no rounding. Unsigned ones are moved by 128, which the biases make good."""
-    SHIFT: tl.constexpr = 128 * (values.dtype.element_ty == tl.uint8)
-    slots, exists = tile_slots(tl.program_id(0), stored, FORM.tile_rows)
-    ids = tl.minimum(slots, count - 1)
-    squares, sizes = tl.zeros(ids.shape, tl.int32), tl.zeros(ids.shape, tl.int32)
-    for first in range(0, TILES.width, FORM.lanes):
-        columns = first + tl.arange(0, FORM.lanes)
-        tile = load_rows(values, None, ids, columns, FORM).to(tl.int32)
-        shifted = tl.where(columns[None, :] < FORM.width, tile - SHIFT, 0)
-        inside = exists[:, None] & (columns[None, :] < TILES.width)
-        tl.store(sketch + slots[:, None] * TILES.width + columns[None, :], shifted, inside)
-        squares += tl.sum(shifted * shifted, 1)
-        sizes += tl.sum(tl.abs(tile), 1)
-    if edges.dtype.element_ty == tl.float32:
-        # Products are exact but the reference's are not, and a bias is rounded up by a half.
-        errors = sizes.to(tl.float32) * (255 * FORM.precision.error * PRODUCT) + 0.5
-        tl.store(edges + slots * ROW_EDGE + ERROR, errors, exists)
-        tl.store(edges + slots * ROW_EDGE + SQUARE, squares.to(tl.float32), exists)
-    else:
-        biases = SHIFT * (sizes - SHIFT * FORM.width) if PRODUCT else -(squares >> 1)
-        tl.store(edges + slots, tl.where(slots < count, biases, LOWEST_INTEGER), exists)
+    """Rows, centres, or both: a small call cannot afford a launch for each."""
+    y_tile = tl.program_id(0) - tl.cdiv(n, FORM.tile_rows)
+    if x is not None:  # noqa: SIM102, since this test is made when compiling
+        if y_tile < 0:
+            _round_tile(
+                tl.program_id(0),
+                counters,
+                x_sketch,
+                x_edges,
+                x,
+                x_units,
+                x_frame,
+                n,
+                n,
+                FORM,
+                TILES,
+                PRODUCT,
+            )
+    if y is not None:  # noqa: SIM102
+        if y_tile >= 0:
+            _round_tile(
+                y_tile,
+                counters,
+                y_sketch,
+                y_edges,
+                y,
+                y_units,
+                y_frame,
+                m,
+                padded,
+                FORM,
+                TILES,
+                PRODUCT,
+            )
 
 
 def find_frame(rows: Rows, centred: bool = True) -> Array:
@@ -237,32 +261,36 @@ def find_frame(rows: Rows, centred: bool = True) -> Array:
     return frame
 
 
-def sketch_rows(rows: Rows, frame: Array, counters: Array, tiles: Tiles, metric: Metric) -> Sketch:
-    edges = cp.empty((len(rows.values), ROW_EDGE.value), np.float32)
-    return _sketch(rows, edges, frame, counters, tiles, metric)
-
-
-def sketch_centres(
-    centres: Rows, frame: Array, counters: Array, tiles: Tiles, metric: Metric
-) -> Sketch:
-    stored = ceil_div(len(centres.values), CENTRE_PADDING) * CENTRE_PADDING
-    if tiles.integers:
-        edges = cp.empty(stored, np.int32)
-    else:
-        edges = cp.empty((stored, CENTRE_EDGE.value), ml_dtypes.bfloat16)
-    return _sketch(centres, edges, frame, counters, tiles, metric)
-
-
-def _sketch(
-    rows: Rows, edges: Array, frame: Array, counters: Array, tiles: Tiles, metric: Metric
-) -> Sketch:
-    form, count, stored = form_of(rows), len(rows.values), len(edges)
-    sketch = cp.empty((stored, tiles.width), np.int8 if tiles.integers else np.float16)
-    programs = ceil_div(stored, form.tile_rows)
-    constants = {"FORM": form, "TILES": tiles, "PRODUCT": metric.product}
-    if tiles.integers:
-        _shift_bytes(programs, sketch, edges, rows.values, count, stored, **constants)
-    else:
-        arrays = sketch, edges, counters, rows.values, rows.units, frame
-        _round(programs, *arrays, count, stored, **constants)
-    return Sketch(sketch, edges, count)
+def sketch(
+    rows: Rows | None,
+    centres: Rows | None,
+    frames: tuple[Array, Array],
+    counters: Array,
+    tiles: Tiles,
+    metric: Metric,
+) -> tuple[Sketch, Sketch]:
+    """The sketches of rows and of centres, each in its frame. An absent one's is empty."""
+    x = y = _ABSENT
+    x_given: tuple[Array, ...] = (None, None, None)
+    y_given = x_given
+    padded = 0
+    if rows:
+        form, count = form_of(rows), len(rows.values)
+        edges = cp.empty((count, ROW_EDGE.value), np.float32)
+        x = Sketch(cp.empty((count, tiles.width), np.float16), edges, count)
+        x_given = rows.values, rows.units, frames[0]
+    if centres:
+        form, count = form_of(centres), len(centres.values)
+        padded = ceil_div(count, CENTRE_PADDING) * CENTRE_PADDING
+        edges = cp.empty((padded, CENTRE_EDGE.value), ml_dtypes.bfloat16)
+        y = Sketch(cp.empty((padded, tiles.width), np.float16), edges, count)
+        y_given = centres.values, centres.units, frames[1]
+    _round(
+        ceil_div(x.length, form.tile_rows) + ceil_div(padded, form.tile_rows),
+        *(counters, x.values, x.edges, *x_given, y.values, y.edges, *y_given),
+        *(x.length, y.length, padded),
+        FORM=form,
+        TILES=tiles,
+        PRODUCT=metric.product,
+    )
+    return x, y

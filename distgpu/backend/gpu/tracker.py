@@ -25,8 +25,7 @@ from distgpu.backend.gpu.sketch import (
     find_frame,
     new_counters,
     require_finite,
-    sketch_centres,
-    sketch_rows,
+    sketch,
 )
 from distgpu.backend.gpu.tiles import tiles_for
 from distgpu.backend.metrics import Metric
@@ -54,7 +53,7 @@ class Tracker:
         self.rows, self.metric, self.skips_rows = rows, metric, skips_rows
         self.tiles = tiles_for(current_card().architecture, width, False)
         self.frame, counters = find_frame(rows), new_counters()
-        self.sketch = sketch_rows(rows, self.frame, counters, self.tiles, metric)
+        self.sketch = sketch(rows, None, (self.frame, None), counters, self.tiles, metric)[0]
         self.shortlists = n_centres >= SHORTLIST_CENTRES
         if skips_rows:
             self.labels, self.bounds = (
@@ -105,7 +104,7 @@ class Tracker:
         recheck(search, unproven)
 
     def _sketch(self, centres: Rows, counters: Array) -> Sketch:
-        return sketch_centres(centres, self.frame, counters, self.tiles, self.metric)
+        return sketch(None, centres, (None, self.frame), counters, self.tiles, self.metric)[1]
 
     def _contested(self, ids: Array) -> Array | None:
         return cp.empty_like(ids) if self.shortlists else None
