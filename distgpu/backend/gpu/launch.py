@@ -1,7 +1,7 @@
 """Compile kernels with Triton, and launch them with CuPy.
 
-Triton's own launcher needs a C compiler, in some versions torch, and several times as long for
-a call. Launching its machine code directly needs neither, and follows CuPy's current stream.
+Triton's own launcher needs a C compiler and in some versions torch. Launching its machine code
+directly needs neither, and follows CuPy's current stream.
 """
 
 import threading
