@@ -137,10 +137,8 @@ def _deviation(table: Table, scales: Scales) -> float:
 
 
 def _total_all(shard: Shard, scales: Scales) -> Totals:
-    totals, weights = (
-        scales.no_totals(shard.backend, 1),
-        scaled_weights(shard, scales.weight_exponent),
-    )
+    totals = scales.no_totals(shard.backend, 1)
+    weights = scaled_weights(shard, scales.weight_exponent)
     scales.accumulate(shard.backend, totals, shard.rows, weights, None)
     return totals
 

@@ -10,7 +10,11 @@ from numpy.testing import assert_array_equal
 
 import distgpu
 from benchmarks.benchdata import embeddings
+from distgpu.backend.arrays import to_host
+from distgpu.backend.fixed_point import Grid
 from distgpu.backend.metrics import METRICS
+from distgpu.backend.precision import FLOAT32
+from distgpu.backend.protocol import Rows
 from distgpu.backend.select import count_gpus, get_backend
 from tests.gpu.standin import interpreting, with_savings
 
@@ -205,6 +209,30 @@ def test_kmeans_with_an_outlier_and_an_empty_cluster(both, dtype, outlier):
     X = embeddings(np, 100, 3).astype(dtype) / 3
     X[50, 1] = outlier
     assert_same_fit(both, X, n_clusters=4, init=X[[0, 1, 1, 2]], max_iter=4, tol=0)
+
+
+def test_moves_among_a_million_clusters(both):
+    clusters, values = 1_000_000, np.arange(1, 31, dtype=np.float32).reshape(10, 3)
+    first, then = np.random.default_rng(0).integers(clusters - 4, clusters, (2, 10), np.int32)
+    grid = Grid.covering(values.max(axis=0), np.ones(3), FLOAT32)
+
+    def totals():
+        backend = get_backend(dask.config.get("distgpu.backend"))
+        sums, sizes = grid.zeros(backend.xp, clusters), backend.xp.zeros(clusters, np.int64)
+        rows, old, new = (
+            Rows(backend.asarray(values), FLOAT32),
+            *map(backend.asarray, (first, then)),
+        )
+        for labels, previous in (old, None), (new, old):
+            moves = backend.list_moves(labels, previous, clusters)
+            backend.accumulate(sums, sizes, rows, None, backend.asarray(grid.anchors), moves)
+        return to_host(sums)[0] * grid.units, to_host(sizes)
+
+    expected = np.zeros((clusters, 3))
+    np.add.at(expected, then, values)
+    for sums, sizes in both(totals):
+        assert_array_equal(sums, expected)
+        assert_array_equal(sizes, np.bincount(then, minlength=clusters))
 
 
 def test_transform(both):

@@ -56,10 +56,8 @@ class Tracker:
         self.sketch = sketch(rows, None, (self.frame, None), counters, self.tiles, metric)[0]
         self.shortlists = n_centres >= SHORTLIST_CENTRES
         if skips_rows:
-            self.labels, self.bounds = (
-                cp.empty(count, np.int32),
-                Bounds.empty(count, self.shortlists),
-            )
+            self.labels = cp.empty(count, np.int32)
+            self.bounds = Bounds.empty(count, self.shortlists)
         require_finite(counters)
 
     def assign(self, centres: Rows, drift: Drift | None) -> Array:
