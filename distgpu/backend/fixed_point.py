@@ -5,6 +5,7 @@ To cut one off, add an anchor: a float so large that its last bit is worth that 
 Rounding then leaves the digit in the sum's low bits, and the remainder is exact.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 
@@ -14,6 +15,12 @@ from distgpu.backend.precision import FLOAT64, Precision
 from distgpu.backend.protocol import Array, Backend
 
 DIGIT_BITS = 23
+
+
+def widest(extents: Sequence[np.ndarray]) -> np.ndarray:
+    """The extent of several runs of rows together: the largest magnitudes, and the finest bits."""
+    stack = np.stack(extents)
+    return np.stack([stack[:, 0].max(axis=0), stack[:, 1].min(axis=0)])
 
 
 @dataclass(frozen=True)

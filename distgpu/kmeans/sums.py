@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.fixed_point import Grid
+from distgpu.backend.fixed_point import Grid, widest
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, Backend, Moves, Rows
 from distgpu.runtime.shard import Shard
@@ -88,7 +88,8 @@ def weight_exponent(table: Table) -> int:
 
 
 def _heaviest(shard: Shard) -> float:
-    return float(shard.weights.max()) if shard.weights is not None else 1.0
+    assert shard.weights is not None
+    return float(shard.weights.max())
 
 
 def scaled_weights(shard: Shard, exponent: int) -> Array | None:
@@ -112,8 +113,7 @@ def _extents(shard: Shard, exponent: int) -> list[np.ndarray]:
 
 
 def _widest(backend: Backend, parts: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
-    stacks = map(np.stack, zip(*parts, strict=True))
-    return [np.stack([stack[:, 0].max(axis=0), stack[:, 1].min(axis=0)]) for stack in stacks]
+    return list(map(widest, zip(*parts, strict=True)))
 
 
 def weighted_sum(

@@ -21,7 +21,7 @@ BLOCK_ROWS = 256
 
 WORKER_WAIT_SECONDS = 300
 FOOTPRINT = 4
-"""A shard's memory with its scratch, in multiples of its stored size, at the most."""
+"""Room for a shard and its scratch, in multiples of its stored size. Narrow rows need more."""
 
 # Round figures are enough to tell a job that gains from more workers from one that does not.
 GPU_FLOPS, CPU_THREAD_FLOPS, READ_BYTES_A_SECOND, SEND_BYTES_A_SECOND = 4e14, 5e10, 2e9, 5e8

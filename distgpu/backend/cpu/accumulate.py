@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from distgpu.backend.cpu.device import blocks, compiled, side_by_side
+from distgpu.backend.fixed_point import widest
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import MOVE_LABEL_SHIFT, NonFiniteError, Rows
 
@@ -47,10 +48,10 @@ def extent(rows: Rows, weights: np.ndarray | None) -> np.ndarray:
         terms = np.empty((2, rows.values.shape[1]), rows.precision.dtype)
         return _extent(rows.values[start:stop], factors[start:stop], terms, _as_integers(terms))
 
-    extents = np.stack(side_by_side(measure, blocks(*rows.values.shape)))
-    if not np.isfinite(extents[:, 0]).all():
+    extents = widest(side_by_side(measure, blocks(*rows.values.shape)))
+    if not np.isfinite(extents[0]).all():
         raise NonFiniteError
-    return np.stack([extents[:, 0].max(axis=0), extents[:, 1].min(axis=0)])
+    return extents
 
 
 def list_moves(labels: np.ndarray, previous: np.ndarray | None, n_clusters: int) -> np.ndarray:
