@@ -168,6 +168,10 @@ class _SavedRows:
     def __repr__(self) -> str:
         return repr(self._rows)
 
+    @property
+    def overhead(self) -> int:
+        return self._rows.overhead
+
     def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
         return self._rows.pieces(start, stop)
 

@@ -16,6 +16,13 @@ class Source(Protocol):
     def dtype(self) -> np.dtype:
         """The stored type, in native byte order."""
 
+    @property
+    def overhead(self) -> int:
+        """The most bytes that one thread needs, besides `out`, to read a piece or part of one.
+
+        Up to 64 KiB of Python objects are not counted. Nothing is kept after a read.
+        """
+
     def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
         """Cut a range of rows into consecutive ranges that are cheap to read side by side."""
 

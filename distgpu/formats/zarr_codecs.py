@@ -7,6 +7,16 @@ import numpy as np
 
 # Each needs no settings to decode, and has the same name in Zarr and in numcodecs.
 CODECS = {"blosc", "crc32c", "gzip", "lz4", "zlib", "zstd"}
+# Copies of a chunk that decoding makes. Python's zlib grows its output in blocks, then joins them.
+_COPIES = {"gzip": 5, "zlib": 5}
+_WORKSPACE_BYTES = 2 << 20  # zstd's context, or Blosc's blocks.
+
+
+def decoding_bytes(codecs: Sequence[str], size: int) -> int:
+    """The most that a chunk of `size` bytes takes while encoded and inside `decode_into`."""
+    encoded = size + size // 64  # Noise grows a little when compressed.
+    copies = len(codecs) + sum(_COPIES.get(name, 0) for name in codecs)
+    return copies * encoded + _WORKSPACE_BYTES
 
 
 def decode_into(codecs: Sequence[str], encoded: np.ndarray, out: np.ndarray) -> None:

@@ -8,7 +8,6 @@ import itertools
 import math
 import os
 import sys
-import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +15,11 @@ import numpy as np
 import zarr
 
 from distgpu.formats.location import Location
-from distgpu.formats.zarr_codecs import CODECS, decode_into
-from distgpu.formats.zarr_rows import DECODING_ERRORS, PIECE_BYTES, Chunk, ZarrRows, part_of
+from distgpu.formats.zarr_codecs import CODECS, decode_into, decoding_bytes
+from distgpu.formats.zarr_rows import DECODING_ERRORS, Chunk, ZarrRows, part_of
 
 _ABSENT = 2**64 - 1  # A shard index's offset and length for a chunk that was not written.
-_LARGEST_KEPT_BUFFER = 4 * PIECE_BYTES
-_thread_buffers = threading.local()
+_RECORD_BYTES = 1 << 10  # The Python objects that describe one chunk of a read.
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,19 @@ class LocalZarrRows(ZarrRows):
         super().__init__(array, location, fill_missing=fill_missing)
         self._layout = layout
         self._chunk_row_bytes = math.prod(self._chunk_shape[1:]) * self.dtype.itemsize
+
+    @property
+    def overhead(self) -> int:
+        if self._layout.codecs:
+            buffers = self._chunk_bytes + decoding_bytes(self._layout.codecs, self._chunk_bytes)
+        elif self._chunk_shape[1:] != self.shape[1:]:
+            buffers = min(self._step, self._chunk_shape[0]) * self._chunk_row_bytes
+        else:
+            buffers = 0
+        # A read lists the chunks across a row, and those that it takes from one shard.
+        records = math.prod(self.shape[1:]) // math.prod(self._chunk_shape[1:]) - 1
+        records += min(self._index_bytes // 16, self._chunks_per_piece)
+        return buffers + 3 * self._index_bytes + max(0, records) * _RECORD_BYTES
 
     def _piece_rows(self, wanted: int) -> int:
         if self._layout.codecs or wanted >= self._chunk_shape[0]:
@@ -132,9 +143,9 @@ class LocalZarrRows(ZarrRows):
         rows = chunk_rows if codecs else len(part)
         shape = (rows, *self._chunk_shape[1:])
         in_place = part.shape == shape and part.flags.c_contiguous
-        target = _bytes_of(part) if in_place else _buffer("decoded", rows * self._chunk_row_bytes)
+        target = _bytes_of(part if in_place else np.empty(shape, self.dtype))
         if codecs:
-            encoded = _buffer("encoded", size)
+            encoded = np.empty(size, np.uint8)
             _read_into(file, offset, encoded)
             decode_into(codecs, encoded, target)
         elif size == (raw_size := chunk_rows * self._chunk_row_bytes):
@@ -148,16 +159,6 @@ class LocalZarrRows(ZarrRows):
 
 def _bytes_of(contiguous: np.ndarray) -> np.ndarray:
     return contiguous.reshape(-1).view(np.uint8)
-
-
-def _buffer(purpose: str, size: int) -> np.ndarray:
-    """Scratch bytes, which a thread reuses because faulting in fresh pages is slow."""
-    kept = vars(_thread_buffers)
-    if size > _LARGEST_KEPT_BUFFER:
-        return np.empty(size, np.uint8)
-    if purpose not in kept or kept[purpose].size < size:
-        kept[purpose] = np.empty(size + size // 8, np.uint8)
-    return kept[purpose][:size]
 
 
 def _read_into(file: int, offset: int, out: np.ndarray) -> None:

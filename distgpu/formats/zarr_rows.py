@@ -16,6 +16,10 @@ from zarr.codecs import ShardingCodec
 from distgpu.formats.location import Location
 
 PIECE_BYTES = 8 << 20
+# zarr-python may hold a piece as fetched, in each codec's hands, decoded and assembled.
+_COPIES = 8
+_TASK_BYTES = 8 << 10  # Its tasks and records for each chunk.
+_CODEC_BYTES = 4 << 20
 DECODING_ERRORS = (ValueError, RuntimeError, EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error)
 
 Chunk = tuple[int, ...]  # A position in the grid of chunks; the inner ones, if there are shards.
@@ -36,15 +40,23 @@ class ZarrRows:
             file // chunk
             for file, chunk in zip(array.shards or array.chunks, array.chunks, strict=True)
         )
+        self._chunk_bytes = math.prod(array.chunks) * self.dtype.itemsize
+        self._index_bytes = 16 * math.prod(self._chunks_per_file) if array.shards else 0
 
     def __repr__(self) -> str:
         return f"<Zarr array {self._location}: {self.shape} {self.dtype}>"
 
+    @property
+    def overhead(self) -> int:
+        inner_shape = getattr(self._array.serializer, "chunk_shape", self._chunk_shape)
+        tasks = math.prod(self._chunk_shape) // math.prod(inner_shape)
+        piece = self._chunks_per_piece * (_COPIES * self._chunk_bytes + tasks * _TASK_BYTES)
+        return piece + _COPIES * self._index_bytes + _CODEC_BYTES
+
     def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
         if start >= stop:
             return []
-        row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
-        step = self._piece_rows(max(1, PIECE_BYTES // row_bytes))
+        step = self._step
         return list(
             itertools.pairwise([start, *range((start // step + 1) * step, stop, step), stop])
         )
@@ -65,6 +77,16 @@ class ZarrRows:
         if any(file < size for file, size in zip(file_shape[1:], self.shape[1:], strict=True)):
             return str(self._location)  # The row is spread over several files.
         return f"{self._location}/{self._key(chunk)}"
+
+    @property
+    def _step(self) -> int:
+        row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
+        return self._piece_rows(max(1, PIECE_BYTES // row_bytes))
+
+    @property
+    def _chunks_per_piece(self) -> int:
+        piece = (min(self._step, self.shape[0]), *self.shape[1:])
+        return math.prod(-(-n // size) for n, size in zip(piece, self._chunk_shape, strict=True))
 
     def _piece_rows(self, wanted: int) -> int:
         return max(1, wanted // self._chunk_shape[0]) * self._chunk_shape[0]
@@ -98,16 +120,15 @@ class ZarrRows:
     def _chunks(self, start: int, stop: int) -> Iterator[tuple[Chunk, tuple[slice, ...]]]:
         """Each chunk that a range of rows touches, with the region of the array they share."""
         bounds = [(start, stop), *((0, size) for size in self.shape[1:])]
-        axes = [
-            [
-                (i, slice(max(low, i * size), min(high, (i + 1) * size)))
-                for i in range(low // size, (high - 1) // size + 1)
-            ]
+        down, *across = (
+            _cuts(low, high, size)
             for (low, high), size in zip(bounds, self._chunk_shape, strict=True)
-        ]
-        for cell in itertools.product(*axes):
-            chunk, region = zip(*cell, strict=True)
-            yield chunk, region
+        )
+        cells = list(itertools.product(*across))
+        for rows in down:
+            for cell in cells:
+                chunk, region = zip(rows, *cell, strict=True)
+                yield chunk, region
 
     def _key(self, chunk: Chunk) -> str:
         """The name of the file that holds a chunk."""
@@ -134,6 +155,11 @@ class ZarrRows:
             f"{self._describe(chunk)} is corrupt or truncated: "
             f"{self._location.redact(str(cause))}. Restore the file or write the array again."
         )
+
+
+def _cuts(low: int, high: int, size: int) -> Iterator[tuple[int, slice]]:
+    for i in range(low // size, (high - 1) // size + 1):
+        yield i, slice(max(low, i * size), min(high, (i + 1) * size))
 
 
 def part_of(out: np.ndarray, start: int, region: tuple[slice, ...]) -> np.ndarray:
