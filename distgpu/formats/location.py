@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,19 +40,33 @@ class Location:
 
     def __truediv__(self, name: str) -> Self:
         # In a chained URL, the path inside the store comes before the first "::".
-        inner, chain, outer = (self.url, "", "") if self.is_local else self.url.partition("::")
-        return replace(self, url=f"{inner.removesuffix('/')}/{name}{chain}{outer}")
+        inner, joint, outer = (self.url, "", "") if self.is_local else self.url.partition("::")
+        return replace(self, url=f"{inner.removesuffix('/')}/{name}{joint}{outer}")
 
     def filesystem(self) -> tuple[fsspec.AbstractFileSystem, str]:
         """The file system, and this location's path in it."""
         if self.is_local:
             return fsspec.filesystem("file"), self.url
         fs, path = fsspec.url_to_fs(self.url, **self.options)
+        if fs.async_impl:
+            # s3fs takes a file that is not in a cached listing for absent, even in cat_file.
+            fs, path = fsspec.url_to_fs(self.url, **self.options | {"use_listings_cache": False})
         return fs, path.rstrip("/")
 
     def exists(self) -> bool:
         fs, path = self.filesystem()
         return fs.exists(path)
+
+    def files(self) -> list[str]:
+        """Everything under a folder now, by its path from there. On disk, folders count too."""
+        fs, root = self.filesystem()
+        if self.is_local:
+            # Unlike fsspec's, this walk bears a folder that is renamed meanwhile.
+            paths = [f"{top}/{name}" for top, *names in os.walk(root) for name in chain(*names)]
+        else:
+            fs.invalidate_cache()
+            paths = fs.find(root)
+        return [name for path in paths if (name := path[len(root) :].strip("/"))]
 
     def store(self, *, read_only: bool) -> LocalStore | FsspecStore:
         if self.is_local:

@@ -10,6 +10,7 @@ from distgpu.formats.location import Location
 
 FORMAT_VERSION = 1
 METADATA = "zarr.json"
+REMOVED = "removed"  # The kind of a result that is being deleted from an object store.
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,8 @@ class Manifest:
     parameters: dict[str, Any]
     values: dict[str, Any]
     arrays: list[str]
-    # Set only while an object store's arrays are copied into place: the subfolder that has them
-    # meanwhile, and the earlier result's arrays, which are still to be removed.
+    # On an object store: the subfolder that has the arrays, and earlier results' arrays that are
+    # still to be removed.
     staged_in: str | None = None
     replaces: list[str] | None = None
 

@@ -5,20 +5,24 @@ import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
 from numpy.typing import DTypeLike
 
-from distgpu.formats import staging
 from distgpu.formats.location import Location
-from distgpu.formats.manifest import METADATA, Manifest
+from distgpu.formats.manifest import METADATA, REMOVED, Manifest
+from distgpu.formats.ownership import check_replaceable, is_staged
 from distgpu.formats.source import Source
+from distgpu.formats.stage_local import LocalStage, set_aside, target_name
+from distgpu.formats.stage_remote import RemoteStage
 from distgpu.formats.zarr_source import NUMERIC_KINDS, open_array, rows_of
 
 CHUNK_BYTES = 4 << 20
+_LOOKS = 3
 
 
 class ResultWriter:
@@ -58,8 +62,7 @@ class ResultWriter:
             )
         return self._arrays[name]
 
-    def _finished_names(self) -> list[str]:
-        written = set(staging.list_files(self._stage))
+    def _finished_names(self, written: set[str]) -> list[str]:
         for name, array in self._arrays.items():
             chunks = map(array.metadata.encode_chunk_key, np.ndindex(array.cdata_shape))
             for key in [METADATA, *chunks]:
@@ -77,7 +80,7 @@ def check_target(
     """Raise now what `write_result` would refuse, so that a job can fail before its work."""
     target = Location.of(path, storage_options)
     with target.hiding_credentials():
-        staging.check_replaceable(target)
+        check_replaceable(target)
 
 
 @contextmanager
@@ -92,18 +95,66 @@ def write_result(
     """Save a result when the block ends. Until then, an earlier one at `path` stays readable."""
     check_target(path, storage_options=storage_options)
     target = Location.of(path, storage_options)
-    result_id = uuid.uuid4().hex
-    stage = staging.stage_for(target, result_id)
-    writer = ResultWriter(stage)
-    try:
+    save_id = uuid.uuid4().hex
+    with _staging(target, save_id) as stage:
+        writer = ResultWriter(stage.folder)
         yield writer
         with target.hiding_credentials():
-            names = writer._finished_names()
-            manifest = Manifest(result_id, kind, dict(parameters), dict(values), names)
-            staging.publish(stage, target, manifest)
-    finally:
+            names = writer._finished_names(set(stage.files()))
+            stage.publish(Manifest(save_id, kind, dict(parameters), dict(values), names))
+
+
+def remove_result(
+    path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
+) -> None:
+    """Delete a result, if there is one, and what dead saves left. It is whole until it is gone."""
+    check_target(path, storage_options=storage_options)
+    _remove(Location.of(path, storage_options))
+
+
+def remove_results(
+    folder: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
+) -> None:
+    """Delete the results directly inside a folder, and the folder if nothing else is in it."""
+    location = Location.of(folder, storage_options)
+    with location.hiding_credentials():
+        fs, root = location.filesystem()
+        fs.invalidate_cache()
+        try:
+            entries = {path[len(root) :].strip("/") for path in fs.ls(root, detail=False)}
+        except FileNotFoundError:
+            return
+    names = map(target_name, entries) if location.is_local else entries
+    for name in sorted({name for name in names if name and not is_staged(name)}):
+        target = location / name
+        if not (target.is_local and Path(target.url).is_symlink()) and _is_ours(target):
+            _remove(target)
+    if location.is_local:
+        with suppress(OSError):
+            Path(location.url).rmdir()
+
+
+def _is_ours(target: Location) -> bool:
+    try:
+        check_target(target.url, storage_options=target.options)
+    except ValueError:
+        return False
+    return True
+
+
+def _remove(target: Location) -> None:
+    with _staging(target, uuid.uuid4().hex) as stage, target.hiding_credentials():
+        stage.remove_result()
+
+
+@contextmanager
+def _staging(target: Location, save_id: str) -> Iterator[LocalStage | RemoteStage]:
+    # The caller's own errors pass through as they are.
+    with ExitStack() as stack:
         with target.hiding_credentials():
-            staging.discard(stage, target, result_id)
+            stage = (LocalStage if target.is_local else RemoteStage)(target, save_id)
+            stack.enter_context(stage.held())
+        yield stage
 
 
 class SavedResult:
@@ -189,14 +240,23 @@ def read_result(
     """Open what `write_result` saved."""
     location = Location.of(path, storage_options)
     with location.hiding_credentials():
-        if manifest := Manifest.read(location):
-            return SavedResult(location, manifest)
-        if location.exists():
-            raise ValueError(
-                f"{location} is not a saved distgpu result. Give the folder that `save` or a "
-                "workflow step wrote."
-            )
-    # A writer that was killed between its two renames left the earlier result beside the path.
-    if location.is_local and (manifest := Manifest.read(aside := staging.set_aside(location))):
-        return SavedResult(aside, manifest)
+        # A save may put a result in place between any two of these looks.
+        for _ in range(_LOOKS):
+            if manifest := Manifest.read(location):
+                if manifest.kind != REMOVED:
+                    return SavedResult(location, manifest)
+                is_taken = False
+            elif location.is_local:
+                # Between a save's two renames, the earlier result is beside the path.
+                is_taken, aside = location.exists(), set_aside(location)
+                if not is_taken and (manifest := Manifest.read(aside)):
+                    return SavedResult(aside, manifest)
+            else:
+                fs, root = location.filesystem()
+                is_taken = not all(map(is_staged, location.files())) or fs.isfile(root)
+    if is_taken:
+        raise ValueError(
+            f"{location} is not a saved distgpu result. Give the folder that `save` or a "
+            "workflow step wrote."
+        )
     raise FileNotFoundError(f"{location} does not exist. Check the path.")

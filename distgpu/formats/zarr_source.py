@@ -7,6 +7,7 @@ import zarr
 from zarr.storage import FsspecStore, LocalStore, StorePath
 
 from distgpu.formats.location import Location
+from distgpu.formats.ownership import is_staged
 from distgpu.formats.source import Source
 from distgpu.formats.zarr_local import LocalZarrRows, common_layout
 from distgpu.formats.zarr_rows import ZarrRows
@@ -59,7 +60,8 @@ def open_array(location: Location) -> zarr.Array:
         if isinstance(node, zarr.Array):
             return node
         members = node.members(max_depth=None)
-        names = sorted(name for name, member in members if isinstance(member, zarr.Array))
+        arrays = (name for name, member in members if isinstance(member, zarr.Array))
+        names = sorted(name for name in arrays if not is_staged(name))
     raise ValueError(
         f"{location} is a Zarr group. Add the name of one of its arrays to the path: "
         f"{', '.join(names) or 'it has none'}."

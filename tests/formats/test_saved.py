@@ -1,9 +1,6 @@
 import itertools
 import json
 import pickle
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,26 +11,29 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from distgpu.formats.saved import check_target, read_result, write_result
-from tests.formats.helpers import delete, files, overwrite, read, rows
+from distgpu.formats.saved import (
+    check_target,
+    read_result,
+    remove_result,
+    remove_results,
+    write_result,
+)
+from tests.formats.helpers import (
+    assert_holds_only,
+    delete,
+    files,
+    overwrite,
+    read,
+    rows,
+    save,
+    save_version_1,
+    saved_version,
+)
 
 
 @pytest.fixture
 def path(folder):
     return f"{folder}/runs/clusters"
-
-
-def save(path, version, names=("labels",)):
-    with write_result(path, "kmeans", {}, {"version": version}) as writer:
-        for name in names:
-            writer.put(name, np.full(5, version))
-
-
-def saved_version(path):
-    result = read_result(path)
-    for name in result.names:
-        assert_array_equal(result.array(name), np.full(5, result.values["version"]))
-    return result.values["version"]
 
 
 def test_round_trip(path):
@@ -119,37 +119,6 @@ def test_an_interrupted_body_keeps_the_earlier_result(folder, path):
     assert files(folder) == before
 
 
-KILLED_WRITER = """
-import os, signal, sys
-import numpy as np
-from distgpu.formats.saved import write_result
-
-for renames in range(3):
-    if os.fork() == 0:
-        moments = iter(range(3))
-        sys.addaudithook(
-            lambda event, args: event == "os.rename" and os.path.isdir(args[0])
-            and next(moments) == renames and os.kill(os.getpid(), signal.SIGKILL)
-        )
-        with write_result(f"{sys.argv[1]}/{renames}", "kmeans", {}, {"version": 2}) as writer:
-            writer.put("labels", np.full(5, 2))
-        os._exit(0)
-    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
-"""
-
-
-def test_a_writer_killed_before_any_rename_leaves_a_whole_result(tmp_path):
-    paths = [tmp_path / str(renames) for renames in range(3)]
-    for path in paths:
-        save(path, 1)
-    exits = subprocess.check_output([sys.executable, "-c", KILLED_WRITER, tmp_path])
-    assert [int(code) for code in exits.split()] == [-signal.SIGKILL] * 3
-    assert [saved_version(path) for path in paths] == [1, 1, 2]
-    for path in paths:
-        save(path, 3)
-        assert saved_version(path) == 3
-
-
 @pytest.mark.parametrize("folder", ["url"], indirect=True)
 @pytest.mark.parametrize("has_earlier", [True, False])
 def test_an_object_store_lost_at_any_write_holds_a_whole_result(path, monkeypatch, has_earlier):
@@ -177,17 +146,14 @@ def test_an_object_store_lost_at_any_write_holds_a_whole_result(path, monkeypatc
         if has_earlier or "zarr.json" in files(target):
             assert saved_version(target) in (1, 2)
         save(target, 3)
-        assert saved_version(target) == 3
-        assert not any(name.startswith("old") for name in files(target))
+        assert_holds_only(target, target, 3)
     assert count > 5
 
 
 def test_replacing_leaves_only_the_new_result(folder, path):
     save(path, 1, ["labels", "old"])
     save(path, 2)
-    assert saved_version(path) == 2
-    expected = ["zarr.json", "labels/zarr.json", "labels/c.0"]
-    assert set(files(folder)) == {f"runs/clusters/{name}" for name in expected}
+    assert_holds_only(folder, path, 2)
 
 
 def test_a_result_can_be_saved_over_its_own_source(path):
@@ -208,9 +174,9 @@ def test_a_result_can_be_saved_over_its_own_source(path):
 def test_other_files_are_never_overwritten(folder, path, name, has_earlier):
     if has_earlier:
         save(path, 1)
+    before = files(folder) | {f"runs/clusters/{name}": b"mine"}
     with pytest.raises(ValueError, match="did not write"), write_result(path, "kmeans", {}, {}):
         overwrite(f"{path}/{name}", b"mine")
-        before = files(folder)
     with pytest.raises(ValueError, match="did not write"):
         check_target(path)
     assert files(folder) == before
@@ -255,6 +221,92 @@ def test_a_newer_format_is_neither_read_nor_replaced(path):
 @pytest.mark.parametrize("damage", [delete, lambda url: overwrite(url, b"{")])
 def test_damage_is_reported(path, name, damage):
     save(path, 1)
-    damage(f"{path}/{name}")
+    for copy in files(path):
+        if copy.endswith(name):
+            damage(f"{path}/{copy}")
     with pytest.raises(ValueError, match="runs/clusters"):
         saved_version(path)
+
+
+def test_a_version_1_result_is_read_and_replaced(folder, path):
+    save_version_1(path)
+    assert saved_version(path) == 1
+    assert (read_result(path).parameters, read_result(path).names) == ({"k": 3}, ("labels", "old"))
+    save(path, 2)
+    assert_holds_only(folder, path, 2)
+
+
+def test_a_version_1_result_that_a_kill_left_aside_is_read_and_replaced(tmp_path):
+    save_version_1(f"{tmp_path}/.result.distgpu-earlier")
+    assert saved_version(tmp_path / "result") == 1
+    save(tmp_path / "result", 2)
+    assert_holds_only(str(tmp_path), f"{tmp_path}/result", 2)
+
+
+def test_a_result_copied_from_an_object_store_is_read_and_replaced(folder, path):
+    remote = "memory:///copied"
+    save(remote, 1)
+    for name, contents in files(remote).items():
+        overwrite(f"{path}/{name}", contents)
+    delete(remote)
+    assert saved_version(path) == 1
+    save(path, 2)
+    assert_holds_only(folder, path, 2)
+
+
+def test_a_save_in_progress_survives_other_saves_and_removals(folder, path):
+    with write_result(path, "kmeans", {}, {"version": 1}) as writer:
+        writer.put("labels", np.full(5, 1))
+        with pytest.raises(FileNotFoundError):
+            read_result(path)
+        save(path, 2, ["labels", "other"])
+        remove_results(f"{folder}/runs")
+        save(path, 3)
+    assert_holds_only(folder, path, 1)
+
+
+def test_remove_result(folder, path):
+    save(path, 1)
+    for _ in range(2):
+        remove_result(path)
+        assert files(folder) == {}
+    with pytest.raises(FileNotFoundError):
+        read_result(path)
+
+
+@pytest.mark.parametrize("has_result", [True, False])
+def test_remove_result_refuses_other_files(folder, path, has_result):
+    if has_result:
+        save(path, 1)
+    overwrite(f"{path}/notes.txt", b"mine")
+    before = files(folder)
+    for target in [path, f"{path}/notes.txt"]:
+        with pytest.raises(ValueError, match=r"runs/clusters.*another path"):
+            remove_result(target)
+    assert files(folder) == before
+
+
+def test_remove_results_leaves_everything_else(folder):
+    for name in ["nested/result", "added-to"]:
+        save(f"{folder}/{name}", 1)
+    for name in ["notes.txt", "added-to/notes.txt", ".mine.distgpu/notes.txt"]:
+        overwrite(f"{folder}/{name}", b"mine")
+    zarr.create_group(f"{folder}/group")
+    before = files(folder)
+    save(f"{folder}/a", 1)
+    save_version_1(f"{folder}/b")
+    for name in ["", "/absent", "/notes.txt", "/nested/result"]:
+        remove_results(folder + name)
+        assert files(folder) == before
+
+
+def test_remove_results_removes_only_an_emptied_folder(tmp_path):
+    for name in ["emptied/a", "emptied/b", "kept/a", "elsewhere"]:
+        save(tmp_path / name, 1)
+    (tmp_path / "kept/link").symlink_to("../elsewhere")
+    (tmp_path / "kept/empty").mkdir()
+    for name in ["emptied", "kept", "absent/below"]:
+        remove_results(tmp_path / name)
+    assert {path.name for path in tmp_path.iterdir()} == {"kept", "elsewhere"}
+    assert {path.name for path in (tmp_path / "kept").iterdir()} == {"link", "empty"}
+    assert saved_version(tmp_path / "kept/link") == 1

@@ -1,0 +1,53 @@
+"""Which files at a path are distgpu's, and so may be replaced or removed."""
+
+import os
+import re
+from pathlib import Path
+
+from distgpu.formats.location import Location
+from distgpu.formats.manifest import METADATA, Manifest
+
+SAVE_ID = "[0-9a-f]{32}"
+STAGE_PREFIX = ".distgpu-"
+_STAGED_FILE = rf"{re.escape(STAGE_PREFIX)}{SAVE_ID}(/.*)?"
+# zarr-python leaves a .partial file when a worker dies in the middle of a chunk.
+_ARRAY_FILE = r"(/(zarr\.json|c(\.\d+)*(\.[0-9a-f]{32}\.partial)?))?"
+
+
+def is_staged(name: str) -> bool:
+    """Whether a path inside a result belongs to the hidden subfolder of one save."""
+    return re.fullmatch(_STAGED_FILE, name) is not None
+
+
+def check_replaceable(target: Location) -> list[str]:
+    """Refuse a target that holds anything but what saves left there, and list what it holds."""
+    fs, root = target.filesystem()
+    fs.invalidate_cache()
+    if fs.isfile(root):
+        raise ValueError(f"{target} is a file, and a result is a folder. Choose another path.")
+    if target.is_local:
+        path = Path(root)
+        parent = next((parent for parent in path.parents if parent.exists()), path)
+        if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+            raise ValueError(f"Cannot write {target}: {parent} is not a writable folder.")
+        if os.path.ismount(root):
+            raise ValueError(f"{target} is a mount point. Choose a folder inside it.")
+    suspect = None
+    while True:
+        manifest = Manifest.read(target)
+        files = target.files()
+        ours = [_STAGED_FILE]
+        if manifest:
+            names = [*manifest.arrays, *(manifest.replaces or [])]
+            ours += [re.escape(METADATA), *(re.escape(name) + _ARRAY_FILE for name in names)]
+        is_ours = re.compile("|".join(ours)).fullmatch
+        foreign = next((name for name in files if not is_ours(name)), None)
+        if foreign is None:
+            return files
+        # Another save may have come between the manifest and the listing, so look twice.
+        previous, suspect = suspect, (foreign, manifest and manifest.id)
+        if suspect == previous:
+            raise ValueError(
+                f"{target} holds {foreign}, which distgpu did not write and will not overwrite "
+                "or remove. Move it away or choose another path."
+            )
