@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from distgpu.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from distgpu.distances.nearest import nearest
     from distgpu.kmeans.estimator import KMeans
@@ -10,7 +12,6 @@ if TYPE_CHECKING:
     from distgpu.runtime.dataset import Dataset, open
     from distgpu.workflow import run
 
-__version__ = "0.1.0"
 __all__ = ["Dataset", "KMeans", "load", "nearest", "open", "run"]
 
 # Each name is imported when it is first used, so that the command line starts at once.

@@ -30,16 +30,19 @@ def running_on(workers):
         yield
     places = [event.devices for event in events if isinstance(event, progress.Placed)]
     assert places
-    assert all(place.startswith(f"{workers} worker" if workers else "this") for place in places)
+    # A job that loses a worker is placed again.
+    expected = f"{workers} worker" if workers else "this"
+    lost = sum(isinstance(event, progress.SetBack) for event in events)
+    assert sum(not place.startswith(expected) for place in places) <= lost
 
 
 @contextmanager
 def shards(count, monkeypatch):
     """Make a round's work, reading alone, worth exactly `count` workers."""
     with monkeypatch.context() as patch:
-        patch.setattr(placement, "_flops", lambda rows, work: 0)
-        patch.setattr(placement, "READ_BYTES_A_SECOND", X.nbytes)
-        patch.setattr("distgpu.kmeans.estimator.TYPICAL_ROUNDS", 1)
+        patch.setattr(placement, "_flops", lambda job: 0)
+        patch.setattr(placement, "_bytes", lambda job: job.work.rounds)
+        patch.setattr(placement, "READ_BYTES_A_SECOND", 1)
         with dask.config.set({"distgpu.min-task-time": 1 / (count + 0.5)}), running_on(count):
             yield
 
@@ -59,7 +62,9 @@ def shards_alive(client):
     def count():
         import gc
 
-        return sum(type(item).__name__ in ("Shard", "Assignment") for item in gc.get_objects())
+        return sum(
+            type(item).__name__ in ("Shard", "Block", "Assignment") for item in gc.get_objects()
+        )
 
     return sum(client.run(count).values())
 
@@ -81,7 +86,7 @@ def dying_in_round(client, fatal_round, marker):
 
         from distgpu.kmeans.assignment import Assignment
 
-        totals, rounds = Assignment.totals, iter(range(1, 1 << 30))
+        totals, rounds = Assignment.moves, iter(range(1, 1 << 30))
 
         def totals_or_death(*args):
             if next(rounds) == fatal_round:
@@ -92,12 +97,12 @@ def dying_in_round(client, fatal_round, marker):
                     pass
             return totals(*args)
 
-        totals_or_death.original, Assignment.totals = totals, totals_or_death
+        totals_or_death.original, Assignment.moves = totals, totals_or_death
 
     def disarm():
         from distgpu.kmeans.assignment import Assignment
 
-        Assignment.totals = getattr(Assignment.totals, "original", Assignment.totals)
+        Assignment.moves = getattr(Assignment.moves, "original", Assignment.moves)
 
     before = set(client.run(arm))
     try:
@@ -302,16 +307,6 @@ def test_a_lone_worker_reports_its_rounds(client):
     with dask.config.set({"distgpu.min-task-time": "1h"}), progress.listening(events.append):
         KMeans(12, max_iter=3, tol=0).fit(da.from_array(X))
     assert events[-3:] == [("rounds", done, 3) for done in (1, 2, 3)]
-
-
-def test_a_cluster_with_no_worker_is_an_error(client, monkeypatch):
-    def never(count, timeout):
-        raise TimeoutError
-
-    monkeypatch.setattr(client, "nthreads", dict)
-    monkeypatch.setattr(client, "wait_for_workers", never)
-    with pytest.raises(TimeoutError, match=r"no worker.*Start one"):
-        KMeans(4).fit(da.from_array(X))
 
 
 def test_saving_after_the_client_has_closed_says_so(cluster, tmp_path):

@@ -1,8 +1,12 @@
 """Arrays on the host and on a GPU, for code that may run where CuPy is missing."""
 
+import os
 from typing import Any
 
 import numpy as np
+
+PIECE_BYTES = 8 << 20
+MOST_READERS = 16
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # device and managed memory
 
@@ -27,3 +31,13 @@ def to_gpu(array: Any) -> Any:
 def to_host(array: Any) -> np.ndarray:
     """A NumPy or CuPy array as a NumPy array."""
     return array.get() if hasattr(array, "get") else np.asarray(array)
+
+
+def pieces_of(start: int, stop: int, row_bytes: int) -> list[tuple[int, int]]:
+    """Cut rows that are in memory into ranges for threads to copy."""
+    step = max(1, PIECE_BYTES // row_bytes)
+    return [(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+
+def reader_count() -> int:
+    return min(MOST_READERS, os.cpu_count() or 1)

@@ -1,12 +1,14 @@
 """The block operations that a backend provides. The CPU's are the readable definitions."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from distgpu.backend.footprint import Footprint, Searching
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 
@@ -21,6 +23,12 @@ Read: TypeAlias = Callable[[int, int, np.ndarray], None]
 
 cpu_threads: ContextVar[int | None] = ContextVar("cpu_threads", default=None)
 """How many threads the CPU backend may use. With None, as many as BLAS would."""
+
+pulse: ContextVar[Callable[[], None]] = ContextVar("pulse", default=lambda: None)
+"""Long work calls this now and then. It raises if the job has been stopped."""
+
+DIGEST_FACTORS = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+"""SplitMix64's: the first spreads a value's position, and the others mix."""
 
 MOVE_LABEL_SHIFT = 41
 """A move is one int64: label << 41 | row << 1 | 1 if the row leaves that cluster."""
@@ -78,13 +86,39 @@ class Backend(Protocol):
 
     def device_name(self) -> str: ...
 
-    def device_memory(self) -> int: ...
+    def device_id(self) -> str:
+        """The same in all the processes of one machine that share this device."""
+
+    def free_memory(self) -> int:
+        """The bytes that can still be allocated, a pool's free space included."""
+
+    def release_memory(self) -> None:
+        """Give a pool's free space back to other processes."""
+
+    def is_out_of_memory(self, error: BaseException) -> bool: ...
+
+    def footprint(self, searching: Searching) -> Footprint: ...
 
     def asarray(self, array: Any) -> Array:
         """Bring a host or device array here, copying only if need be."""
 
-    def fill(self, out: Array, pieces: Sequence[tuple[int, int]], read: Read) -> None:
-        """Read consecutive ranges of rows, side by side, into `out`."""
+    def download(self, array: Array) -> np.ndarray:
+        """A large array on the host, in memory that is reused from one call to the next."""
+
+    def settle(self) -> None:
+        """Wait for the work that this thread has started."""
+
+    def fill(self, out: Array, pieces: Sequence[tuple[int, int]], read: Read, readers: int) -> None:
+        """Read consecutive ranges of rows, side by side, into `out`, once that has settled."""
+
+    def pinned(self, array: np.ndarray) -> AbstractContextManager[bool]:
+        """Lock a contiguous array in host memory for a block of code, and say if that worked."""
+
+    def upload(self, out: Array, array: np.ndarray) -> None:
+        """Copy pinned rows into `out`, once that has settled, beside any work that is running."""
+
+    def digest(self, values: Array, first: int) -> int:
+        """A 64-bit hash of each value's bits and position, summed. Positions count from `first`."""
 
     def prepare(self, values: Array, metric: Metric, precision: Precision) -> Rows: ...
 
@@ -108,6 +142,9 @@ class Backend(Protocol):
 
     def extent(self, rows: Rows, weights: Array | None) -> Array:
         """Each weighted column's largest magnitude and its finest bit, as two rows."""
+
+    def count_labels(self, labels: Array, n_clusters: int) -> np.ndarray:
+        """How many rows have each label."""
 
     def list_moves(self, labels: Array, previous: Array | None, n_clusters: int) -> Moves:
         """A leaving and a joining move for each row that changed its label, sorted by label."""

@@ -1,6 +1,7 @@
 """Each row's exact nearest neighbour."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,15 @@ import numpy as np
 from distgpu.backend.metrics import METRICS
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, NonFiniteError
+from distgpu.runtime.block import Block
 from distgpu.runtime.inputs import Origin, as_input
-from distgpu.runtime.placement import Work, open_table
-from distgpu.runtime.shard import Shard
+from distgpu.runtime.job import Job
+from distgpu.runtime.jobs import map_rows
+from distgpu.runtime.results import mapping_work
 
 METHODS = ("auto", "fused", "split")
 MAX_CANDIDATES = 100_000_000
+INDEX = np.dtype(np.int32)
 
 
 def nearest(X: Any, Y: Any, metric: str = "euclidean", method: str = "auto") -> tuple[Any, Any]:
@@ -53,19 +57,18 @@ def nearest(X: Any, Y: Any, metric: str = "euclidean", method: str = "auto") -> 
             "worker holds all of it. Search it in parts."
         )
     precision = precision_for(rows.dtype, others.dtype)
-    centres = others.in_memory()
-    with open_table(rows, METRICS[metric], precision, Work(len(centres))) as table:
-        dtypes = (precision.dtype, np.int32)
-        return table.map(nearest_in_shard, dtypes, table.put(centres), others.origin(), method)
+    work = mapping_work(others.shape, precision.dtype, (precision.dtype, INDEX), method)
+    search = partial(_nearest_in_block, others.origin(), method)
+    return map_rows(Job(rows, METRICS[metric], precision, work), search, others.in_memory())
 
 
-def nearest_in_shard(
-    shard: Shard, centres: Array, origin: Origin, method: str
+def _nearest_in_block(
+    origin: Origin, method: str, block: Block, centres: Array
 ) -> tuple[Array, Array]:
     try:
-        return shard.backend.nearest(shard.rows, shard.prepare(centres), shard.job.metric, method)
+        return block.backend.nearest(block.rows, block.prepare(centres), block.metric, method)
     except NonFiniteError:
-        origin.require_finite(shard.backend, centres)
+        origin.require_finite(block.backend, centres)
         raise
 
 

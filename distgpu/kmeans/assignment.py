@@ -1,15 +1,13 @@
-"""A shard's labels and totals for some centres, mended from those for the last centres."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""Labels and totals for some centres. Resident blocks mend those for the last centres."""
 
 import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
-from distgpu.backend.protocol import Array, Drift, Rows
+from distgpu.backend.protocol import Array, Drift, Moves, Rows
 from distgpu.kmeans.sums import Scales, Totals, scaled_weights
-from distgpu.runtime.shard import Shard
+from distgpu.runtime.block import Block
+from distgpu.runtime.table import Table
 
 MOVER_SHARE = 8
 """One centre in this many, those that moved most, is scored again each round."""
@@ -18,74 +16,93 @@ MOVER_CLUSTERS = 384
 
 
 class Assignment:
-    """Scratch: what it returns depends on the centres alone, and never on earlier ones."""
+    """A block's scratch: its labels depend on the centres alone, and never on earlier ones."""
 
-    def __init__(self, shard: Shard, n_clusters: int) -> None:
-        # No reference to the shard: a cycle would keep its memory until the collector runs.
-        self._backend, self._rows, self._metric = shard.backend, shard.rows, shard.job.metric
-        self._tracker = shard.backend.track(shard.rows, shard.job.metric, n_clusters)
+    def __init__(self, block: Block, n_clusters: int) -> None:
+        # No reference to the block: a cycle would keep its memory until the collector runs.
+        self._backend, self._n_clusters = block.backend, n_clusters
+        self._tracker = block.backend.track(block.rows, block.metric, n_clusters)
         self._centres: Rows | None = None
-        self._distances: Array | None = None
-        self._totals: Totals | None = None
+        self._given: Array = None
         self._totalled: Array | None = None
-        self.given: Array = None
+        self._was_estimate = False
         self.labels: Array = None
 
-    def follow(self, centres: Rows) -> None:
+    @classmethod
+    def of(cls, block: Block, centres: Array) -> "Assignment":
+        assert block.scratch is not None
+        if (assignment := block.scratch.get("assignment")) is None:
+            assignment = block.scratch["assignment"] = cls(block, len(centres))
+        if centres is not assignment._given:
+            assignment._follow(block.prepare(centres))
+            assignment._given, assignment._was_estimate = centres, False
+        return assignment
+
+    def anticipate(self, estimate: Rows) -> None:
+        """Search for an estimate of the next centres, which leaves little to do for those."""
+        if self._tracker.skips_rows:
+            self._follow(estimate)
+            self._given, self._was_estimate = None, True
+
+    def moves(self) -> Moves:
+        """What changed since the last call. Integer sums make adding only that exact."""
+        moves = self._backend.list_moves(self.labels, self._totalled, self._n_clusters)
+        self._totalled = self.labels
+        return moves
+
+    def _follow(self, centres: Rows) -> None:
         drift = None
         if self._centres is not None and self._tracker.skips_rows:
             distances = self._backend.pair_distances(centres, self._centres, None, EUCLIDEAN)
             if not (moved := to_host(distances)).any():
                 return
             drift = self._drift(distances, moved)
-        self.labels = self._tracker.assign(centres, drift)
-        self._centres, self._distances = centres, None
+        self.labels, self._centres = self._tracker.assign(centres, drift), centres
 
     def _drift(self, distances: Array, moved: np.ndarray) -> Drift:
-        count = len(moved) // MOVER_SHARE if len(moved) >= MOVER_CLUSTERS else 0
+        has_movers = len(moved) >= MOVER_CLUSTERS and not self._was_estimate
+        count = len(moved) // MOVER_SHARE * has_movers
         order = np.argpartition(-moved, count)
         rest = int(order[count])
         return Drift(distances, self._backend.asarray(order[:count]), distances[rest : rest + 1])
 
-    def distances(self) -> Array:
-        if self._distances is None:
-            assert self._centres is not None
-            pairs = self._rows, self._centres, self.labels
-            self._distances = self._backend.pair_distances(*pairs, self._metric)
-        return self._distances
 
-    def totals(self, scales: Scales, weights: Array | None, n_clusters: int) -> Totals:
-        """Only rows that changed their label are added again, which integer sums make exact."""
-        if self._totals is None:
-            self._totals = scales.no_totals(self._backend, n_clusters)
-        moves = self._backend.list_moves(self.labels, self._totalled, n_clusters)
-        scales.accumulate(self._backend, self._totals, self._rows, weights, moves)
-        self._totalled = self.labels
-        return self._totals.copy()
+def label_rows(block: Block, centres: Array) -> tuple[Array, Array]:
+    """Each row's nearest centre, and its distance."""
+    backend, prepared = block.backend, block.prepare(centres)
+    if not block.scratch:
+        return backend.nearest(block.rows, prepared, block.metric, "auto")[::-1]
+    labels = Assignment.of(block, centres).labels
+    return labels, backend.pair_distances(block.rows, prepared, labels, block.metric)
 
 
-@contextmanager
-def assigned(shard: Shard, centres: Array) -> Iterator[Assignment]:
-    """Borrow the shard's assignment, so that a failed or concurrent task never sees half of one."""
-    assignment = shard.scratch.pop("assignment", None) or Assignment(shard, len(centres))
-    if centres is not assignment.given:
-        assignment.follow(shard.prepare(centres))
-        assignment.given = centres
-    yield assignment
-    shard.scratch["assignment"] = assignment
+class Tally:
+    """One worker's totals, from round to round."""
 
+    def __init__(self, table: Table, scales: Scales, n_clusters: int) -> None:
+        self._table, self.scales, self._n_clusters = table, scales, n_clusters
+        self._resident: Totals | None = None
 
-def total_clusters(shard: Shard, centres: Array, scales: Scales) -> Totals:
-    with assigned(shard, centres) as assignment:
-        weights = scaled_weights(shard, scales.weight_exponent)
-        return assignment.totals(scales, weights, len(centres))
+    def at(self, centres: Array) -> Totals:
+        """They are not for changing, and hold until the next call."""
+        backend, scales, count = self._table.backend, self.scales, self._n_clusters
+        totals = resident = self._resident = self._resident or scales.no_totals(backend, count)
 
+        def add(block: Block) -> None:
+            nonlocal totals
+            if block.scratch is None:  # such blocks come last
+                totals = resident.copy() if totals is resident else totals
+                moves = backend.list_moves(label_rows(block, centres)[0], None, count)
+            else:
+                moves = Assignment.of(block, centres).moves()
+            weights = scaled_weights(block.weights, scales.weight_exponent, block.rows.precision)
+            scales.accumulate(backend, totals, block.rows, weights, moves)
 
-def measure_rows(shard: Shard, centres: Array) -> Array:
-    with assigned(shard, centres) as assignment:
-        return assignment.distances()
+        for _ in self._table.each(add):
+            pass
+        return totals
 
-
-def label_rows(shard: Shard, centres: Array) -> tuple[Array, Array]:
-    with assigned(shard, centres) as assignment:
-        return assignment.labels, assignment.distances()
+    def anticipate(self, estimate: Array) -> None:
+        for block in self._table.resident:
+            assert block.scratch is not None
+            block.scratch["assignment"].anticipate(block.prepare(estimate))

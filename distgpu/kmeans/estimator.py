@@ -19,21 +19,20 @@ from distgpu.backend.metrics import METRICS, Metric
 from distgpu.backend.precision import Precision, precision_for
 from distgpu.backend.protocol import Array
 from distgpu.kmeans.assignment import label_rows
-from distgpu.kmeans.lloyd import fit_kmeans, inertia
+from distgpu.kmeans.lloyd import Options, fit_kmeans, score_kmeans
 from distgpu.kmeans.parameters import as_weights, check_parameters, options_for
-from distgpu.kmeans.sums import weight_exponent
+from distgpu.kmeans.work import TYPICAL_ROUNDS, fit_work, labelling_work
+from distgpu.runtime.block import Block
 from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Input, as_input, is_dask
-from distgpu.runtime.placement import Work, open_table
-from distgpu.runtime.results import map_matrix, write_arrays
-from distgpu.runtime.shard import Shard
-from distgpu.runtime.table import Table
+from distgpu.runtime.job import Job
+from distgpu.runtime.jobs import checkpoint_for, map_rows, map_rows_lazily, run
+from distgpu.runtime.results import mapping_work, write_arrays
 
 if TYPE_CHECKING:
     from distgpu.formats.saved import SavedResult
 
 PER_ROW = ("labels", "distances")
-TYPICAL_ROUNDS = 30
 UNFINISHED = "X may have many equal rows, or max_iter may be too low"
 
 
@@ -57,6 +56,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     balanced : bool
         Split large clusters with the centres of small ones, aiming for none over twice the mean.
     random_state : int, numpy.random.RandomState or None
+    checkpoint : path or URL of a folder
+        Where `fit` keeps snapshots. Run again on the same data and parameters, it goes on from
+        the last one.
 
     Attributes
     ----------
@@ -90,6 +92,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         tol: float = 1e-4,
         balanced: bool = False,
         random_state: int | np.random.RandomState | None = 0,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
         self.n_clusters = n_clusters
         self.metric = metric
@@ -99,42 +102,43 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.tol = tol
         self.balanced = balanced
         self.random_state = random_state
+        self.checkpoint = checkpoint
 
     def fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
         """Cluster the rows of `X`, an array, Dataset or path of shape (n, d)."""
         rows, parameters = as_input(X, "X"), self.get_params(deep=False)
-        options, weights = options_for(parameters, rows), as_weights(sample_weight, rows)
-        precision = precision_for(rows.dtype)
-        work = Work(options.n_clusters, min(options.max_iter, TYPICAL_ROUNDS) * options.n_init)
-        with open_table(rows, METRICS[self.metric], precision, work, weights) as table:
-            fit = table.drive(fit_kmeans, options)
-            per_row = _label(table, fit.centres)
+        options = options_for(parameters, rows)
+        job = fit_job(rows, as_weights(sample_weight, rows), METRICS[self.metric], options)
+        checkpoint = checkpoint_for(parameters.pop("checkpoint"), job, vars(options))
+        fit, per_row = run(job, fit_kmeans, options, checkpoint=checkpoint)
         self._check_columns(X, rows, reset=True)
         self.labels_, self.distances_ = per_row
-        self.cluster_centers_, self.inertia_, self.cluster_sizes_, self.n_iter_ = fit
+        self.cluster_centers_, self.inertia_, self.cluster_sizes_, self.n_iter_, *_ = fit
         # Neither `set_params` nor a change to the file of given centres alters a fitted model.
         self._fitted_parameters = parameters | {"init": options.init}
-        self._warn_of_empty_clusters(precision)
-        if self.balanced and weights is None:
+        self._warn_of_empty_clusters(job.precision)
+        if self.balanced and job.weights is None:
             self._warn_of_imbalance()
         return self
 
     def predict(self, X: Any) -> Any:
         """Each row's nearest centre."""
-        with self._open(self._fitted_input(X)) as table:
-            return _label(table, self.cluster_centers_)[0]
+        job = self._labelling(self._fitted_input(X))
+        return map_rows(job, label_rows, self.cluster_centers_)[0]
 
     def transform(self, X: Any) -> Any:
         """Each row's distance to each centre. For lazy input, a lazy Dask array."""
         rows, centres = self._fitted_input(X), self.cluster_centers_
         precision = precision_for(rows.dtype, centres.dtype)
-        return map_matrix(_to_centres, rows, self._metric, precision, centres)
+        matrix = np.dtype((precision.dtype, (len(centres),)))
+        work = mapping_work(centres.shape, precision.dtype, (matrix,))
+        return map_rows_lazily(Job(rows, self._metric, precision, work), _to_centres, centres)[0]
 
     def score(self, X: Any, y: None = None, sample_weight: Any = None) -> float:
         """The inertia of `X` under these centres, negated so that higher is better."""
         rows = self._fitted_input(X)
-        with self._open(rows, as_weights(sample_weight, rows)) as table:
-            return -inertia(table, table.put(self.cluster_centers_), weight_exponent(table))
+        job = self._labelling(rows, as_weights(sample_weight, rows))
+        return -run(job, score_kmeans, self.cluster_centers_)[0]
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
@@ -168,6 +172,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         if "init" in saved.names:
             model.init = saved.array("init")
         model._fitted_parameters = model.get_params(deep=False)
+        del model._fitted_parameters["checkpoint"]
         model.cluster_centers_ = saved.array("cluster_centers")
         model.cluster_sizes_ = saved.array("cluster_sizes")
         model.inertia_, model.n_iter_ = saved.values["inertia"], saved.values["n_iter"]
@@ -213,10 +218,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self._check_columns(X, rows, reset=False)
         return rows
 
-    def _open(self, rows: Input, weights: Input | None = None) -> Table:
+    def _labelling(self, rows: Input, weights: Input | None = None) -> Job:
         centres = self.cluster_centers_
-        precision = precision_for(rows.dtype, centres.dtype)
-        return open_table(rows, self._metric, precision, Work(len(centres)), weights)
+        return labelling_job(rows, weights, self._metric, len(centres), centres.dtype)
 
     def _warn_of_empty_clusters(self, precision: Precision) -> None:
         filled = np.count_nonzero(self.cluster_sizes_)
@@ -238,10 +242,22 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
 
-def _label(table: Table, centres: np.ndarray) -> tuple[Any, ...]:
-    return table.map(label_rows, (np.int32, table.job.precision.dtype), table.put(centres))
+def fit_job(rows: Input, weights: Input | None, metric: Metric, options: Options) -> Job:
+    precision = precision_for(rows.dtype)
+    rounds = min(options.max_iter, TYPICAL_ROUNDS) * options.n_init
+    work = fit_work(rows.shape, precision, options.n_clusters, options.init, rounds)
+    return Job(rows, metric, precision, work, weights)
 
 
-def _to_centres(shard: Shard, centres: Array) -> Array:
-    shard.origin.require_finite(shard.backend, shard.rows.values)
-    return shard.backend.matrix(shard.rows, shard.prepare(centres), shard.job.metric)
+def labelling_job(
+    rows: Input, weights: Input | None, metric: Metric, n_clusters: int, centre_type: np.dtype
+) -> Job:
+    precision = precision_for(rows.dtype, centre_type)
+    return Job(
+        rows, metric, precision, labelling_work(n_clusters, rows.shape[1], precision), weights
+    )
+
+
+def _to_centres(block: Block, centres: Array) -> tuple[Array]:
+    block.origin.require_finite(block.backend, block.rows.values)
+    return (block.backend.matrix(block.rows, block.prepare(centres), block.metric),)

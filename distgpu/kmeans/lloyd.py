@@ -1,21 +1,32 @@
 """Lloyd's algorithm over a table."""
 
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
-from distgpu.backend.protocol import Array, Backend, Rows
-from distgpu.kmeans.assignment import measure_rows, total_clusters
+from distgpu.backend.protocol import Array, Rows
+from distgpu.kmeans.assignment import Tally, label_rows
+from distgpu.kmeans.means import cluster_means
 from distgpu.kmeans.repairs import fill_empty_clusters, split_large_clusters
 from distgpu.kmeans.seeding import seed_centres
-from distgpu.kmeans.sums import Scales, Totals, scaled_sum, scaled_weights, weighted_sum
+from distgpu.kmeans.sums import (
+    Scales,
+    Totals,
+    scaled_sum,
+    scaled_weights,
+    weight_exponent,
+    weighted_sum,
+)
+from distgpu.kmeans.work import with_limbs
+from distgpu.runtime.block import Block
+from distgpu.runtime.columns import Columns
+from distgpu.runtime.inputs import load
 from distgpu.runtime.progress import Advanced, report
-from distgpu.runtime.shard import Job, Shard
-from distgpu.runtime.table import Handle, Table, add
+from distgpu.runtime.table import Table
 
 
 @dataclass(frozen=True)
@@ -30,10 +41,20 @@ class Options:
 
 
 class Fit(NamedTuple):
-    centres: np.ndarray
-    inertia: float
-    sizes: np.ndarray
-    n_iter: int
+    centres: Array = None
+    inertia: float = 0.0
+    sizes: Array = None
+    n_iter: int = 0
+    runs: int = 0
+    """How many seedings this is the best of."""
+    tolerance: float = 0.0
+    done: bool = False
+
+
+class Run(NamedTuple):
+    centres: Array
+    n_iter: int = 0
+    done: bool = False
 
 
 class Change(NamedTuple):
@@ -44,65 +65,81 @@ class Change(NamedTuple):
     was_split: bool
 
 
-def fit_kmeans(table: Table, options: Options) -> Fit:
-    """The fit of the lowest inertia, and of equal ones the first."""
+def fit_kmeans(table: Table, options: Options) -> tuple[Fit, Columns]:
+    """The fit of the lowest inertia, and of equal ones the first, with its labels and distances."""
     report(Advanced("reading"))
-    table.fetch(int, table.fold(_rehearse, add, options.n_clusters))
+    table.peek(lambda block: block.backend.rehearse(block.rows, block.metric, options.n_clusters))
     scales = Scales.of(table)
-    tolerance = options.tol and options.tol**0.5 * _deviation(table, scales)
-    runs = (_run(table, options, scales, tolerance, run) for run in range(options.n_init))
-    return min(runs, key=lambda fit: fit.inertia)
+    table.require(with_limbs(table.work, table.width, table.precision, len(scales.rows.units)))
+    tally = Tally(table, scales, options.n_clusters)
+
+    def start() -> Fit:
+        return Fit(tolerance=options.tol and options.tol**0.5 * _deviation(table, scales))
+
+    def try_again(best: Fit) -> Fit:
+        centres, n_iter, _ = _run(table, tally, options, best.tolerance, best.runs)
+        labelled = table.map(label_rows, centres)
+        inertia = _inertia(table, labelled, scales.weight_exponent)
+        if not best.runs or inertia < best.inertia:
+            sizes = _sizes(table, labelled, options.n_clusters)
+            best = best._replace(centres=centres, inertia=inertia, sizes=sizes, n_iter=n_iter)
+        return best._replace(runs=best.runs + 1, done=best.runs + 1 == options.n_init)
+
+    fit = table.iterate(Fit, start, try_again)
+    labelled = table.map(label_rows, fit.centres)
+    return fit._replace(centres=to_host(fit.centres), sizes=to_host(fit.sizes)), labelled
 
 
-def _rehearse(shard: Shard, n_clusters: int) -> int:
-    shard.backend.rehearse(shard.rows, shard.job.metric, n_clusters)
-    return 0
+def score_kmeans(table: Table, centres: np.ndarray) -> tuple[float, None]:
+    labelled = table.map(label_rows, load(centres, table.backend))
+    return _inertia(table, labelled, weight_exponent(table)), None
 
 
-def _run(table: Table, options: Options, scales: Scales, tolerance: float, run: int) -> Fit:
-    prefix = f"run {run + 1} of {options.n_init}: " * (options.n_init > 1)
-    report(Advanced(prefix + "seeding"))
-    random = np.random.default_rng([options.seed, run])
-    centres = seed_centres(table, options.init, options.n_clusters, scales.weight_exponent, random)
+def _run(table: Table, tally: Tally, options: Options, tolerance: float, number: int) -> Run:
+    prefix = f"run {number + 1} of {options.n_init}: " * (options.n_init > 1)
 
-    for n_iter in range(1, options.max_iter + 1):
-        balance = options.balanced and n_iter < options.max_iter
-        centres, change = _round(table, centres, scales, balance)
+    def seed() -> Run:
+        report(Advanced(prefix + "seeding"))
+        random, exponent = (
+            np.random.default_rng([options.seed, number]),
+            tally.scales.weight_exponent,
+        )
+        return Run(seed_centres(table, options.init, options.n_clusters, exponent, random))
+
+    def step(run: Run) -> Run:
+        n_iter = run.n_iter + 1
+        is_last = n_iter == options.max_iter
+        centres, change = _round(table, tally, run.centres, options.balanced and not is_last)
         report(Advanced(prefix + "rounds", n_iter, options.max_iter))
-        if change.shift <= tolerance and not change.was_split:
-            break
+        return Run(centres, n_iter, is_last or (change.shift <= tolerance and not change.was_split))
 
-    sizes = table.fetch(_sizes, table.fold(total_clusters, add, centres, scales))
-    total = inertia(table, centres, scales.weight_exponent)
-    return Fit(table.fetch(to_host, centres), total, sizes, n_iter)
+    return table.iterate(Run, seed, step)
 
 
-def _round(table: Table, centres: Handle, scales: Scales, balance: bool) -> tuple[Handle, Change]:
-    def move(totals: Handle) -> tuple[Handle, Change]:
-        moved = table.apply(_move_centres, table.job, centres, totals, scales, balance)
-        return table.apply(_first, moved), table.fetch(itemgetter(1), moved)
-
-    totals = table.fold(total_clusters, add, centres, scales)
-    moved, change = move(totals)
-    if len(change.empty):
-        return move(fill_empty_clusters(table, centres, totals, scales, change.empty))
-    return moved, change
+def _round(table: Table, tally: Tally, centres: Array, balance: bool) -> tuple[Array, Change]:
+    totals, scales = tally.at(centres), tally.scales
+    # A split moves centres too far from their means for an estimate of those to help.
+    means = cluster_means(table, totals, scales, centres, None if balance else tally.anticipate)
+    moved, change = _move_centres(table, centres, *means, balance)
+    if not len(change.empty):
+        return moved, change
+    totals = fill_empty_clusters(table, centres, totals, scales, change.empty)
+    return _move_centres(table, centres, *cluster_means(table, totals, scales, centres), balance)
 
 
 def _move_centres(
-    backend: Backend, job: Job, centres: Array, totals: Totals, scales: Scales, balance: bool
+    table: Table, centres: Array, means: Array, masses: np.ndarray, balance: bool
 ) -> tuple[Array, Change]:
-    means, masses = scales.means(backend, totals, job.precision)
-    is_empty = masses <= 0
-    was_split = balance and split_large_clusters(backend, Rows(means, job.precision), masses)
-    if job.metric.unit_rows:
-        directions = backend.prepare(means, job.metric, job.precision)
+    backend, precision, is_empty = table.backend, table.precision, masses <= 0
+    was_split = balance and split_large_clusters(backend, Rows(means, precision), masses)
+    if table.metric.unit_rows:
+        directions = backend.prepare(means, table.metric, precision)
         assert directions.units is not None
         means, is_empty = directions.dense(), to_host(directions.units)[:, 1] == 0
     if len(empty := np.flatnonzero(is_empty).astype(np.int32)):
         ids = backend.asarray(empty)
         means[ids] = centres[ids]
-    pair = Rows(means, job.precision), Rows(centres, job.precision)
+    pair = Rows(means, precision), Rows(centres, precision)
     shifts = to_host(backend.pair_distances(*pair, None, EUCLIDEAN)).astype(float)
     return means, Change(_length(shifts), empty, was_split)
 
@@ -113,40 +150,28 @@ def _length(vector: np.ndarray) -> float:
     return largest * np.square(vector / largest).sum() ** 0.5 if 0 < largest < np.inf else largest
 
 
-def _first(backend: Backend, pair: tuple[Array, Change]) -> Array:
-    return pair[0]
+def _sizes(table: Table, labelled: Columns, n_clusters: int) -> np.ndarray:
+    return labelled.fold(lambda _, labels, __: table.backend.count_labels(labels, n_clusters), add)
 
 
-def _sizes(totals: Totals) -> np.ndarray:
-    return to_host(totals.sizes)
-
-
-def inertia(table: Table, centres: Handle, weight_exponent: int) -> float:
+def _inertia(table: Table, labelled: Columns, exponent: int) -> float:
     """The weighted sum of squared Euclidean distances, or of cosine distances."""
-    power = 2 if table.job.metric.root else 1
-    return weighted_sum(table, weight_exponent, power, measure_rows, centres)
+    return weighted_sum(table, labelled, exponent, 2 if table.metric.root else 1)
 
 
 def _deviation(table: Table, scales: Scales) -> float:
     """The root of the columns' mean variance, which gives `tol` its unit."""
-    totals = table.fold(_total_all, add, scales)
-    mean = table.apply(_mean, table.job, totals, scales)
-    mass = table.fetch(itemgetter(1), mean)
-    squares, scale = scaled_sum(table, scales.weight_exponent, 2, _distances_from_mean, mean)
-    return np.ldexp((squares / mass / table.width) ** 0.5, scale)
+    mean, mass = scales.means(table.backend, table.fold(_total_all, add, scales), table.precision)
+    squares, scale = scaled_sum(table, table.map(_distances, mean), scales.weight_exponent, 2)
+    return np.ldexp((squares / mass.item() / table.width) ** 0.5, scale)
 
 
-def _total_all(shard: Shard, scales: Scales) -> Totals:
-    totals = scales.no_totals(shard.backend, 1)
-    weights = scaled_weights(shard, scales.weight_exponent)
-    scales.accumulate(shard.backend, totals, shard.rows, weights, None)
+def _total_all(block: Block, scales: Scales) -> Totals:
+    totals = scales.no_totals(block.backend, 1)
+    weights = scaled_weights(block.weights, scales.weight_exponent, block.rows.precision)
+    scales.accumulate(block.backend, totals, block.rows, weights, None)
     return totals
 
 
-def _mean(backend: Backend, job: Job, totals: Totals, scales: Scales) -> tuple[Array, float]:
-    mean, mass = scales.means(backend, totals, job.precision)
-    return mean, mass.item()
-
-
-def _distances_from_mean(shard: Shard, mean: tuple[Array, float]) -> Array:
-    return shard.backend.matrix(shard.rows, Rows(mean[0], shard.job.precision), EUCLIDEAN)[:, 0]
+def _distances(block: Block, mean: Array) -> tuple[Array]:
+    return (block.backend.matrix(block.rows, Rows(mean, block.rows.precision), EUCLIDEAN)[:, 0],)

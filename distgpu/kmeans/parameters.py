@@ -59,7 +59,7 @@ def options_for(given: Mapping[str, Any], rows: Input) -> Options:
     seed = given["random_state"]
     if not isinstance(seed, Integral):
         seed = check_random_state(seed).randint(2**31)
-    limits = given["max_iter"], given["tol"], given["balanced"]
+    limits = int(given["max_iter"]), float(given["tol"]), bool(given["balanced"])
     return Options(n_clusters, init, int(n_init), *limits, int(seed))
 
 

@@ -1,6 +1,6 @@
 """Mend clusters that a round left empty or too large."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +8,10 @@ import numpy as np
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.protocol import Array, Backend, Rows
-from distgpu.kmeans.assignment import assigned
+from distgpu.kmeans.assignment import label_rows
 from distgpu.kmeans.sums import Scales, Totals, scaled_weights
-from distgpu.runtime.shard import Job, Shard
-from distgpu.runtime.table import Handle, Table
+from distgpu.runtime.block import Block
+from distgpu.runtime.table import Table
 
 SPLIT_ABOVE = 1.6
 """In mean sizes. Well under 2, since a cluster still grows when a neighbour is given up."""
@@ -29,52 +29,42 @@ class FarRows(NamedTuple):
     values: np.ndarray
     weights: np.ndarray
 
-    def first(self, count: int) -> "FarRows":
-        order = np.argsort(-self.distances, kind="stable")[:count]
-        return FarRows(*(field[order] for field in self))
+    def merge(self, later: "FarRows", count: int) -> "FarRows":
+        both = FarRows(*map(np.concatenate, zip(self, later, strict=True)))
+        order = np.argsort(-both.distances, kind="stable")[:count]
+        return FarRows(*(field[order] for field in both))
 
 
 def fill_empty_clusters(
-    table: Table, centres: Handle, totals: Handle, scales: Scales, empty: np.ndarray
-) -> Handle:
-    """Move the rows farthest from their centres to the empty clusters, as scikit-learn does."""
-
-    def merge(backend: Backend, parts: Sequence[FarRows]) -> FarRows:
-        return FarRows(*map(np.concatenate, zip(*parts, strict=True))).first(len(empty))
-
-    far = table.fold(_farthest, merge, centres, scales.weight_exponent, len(empty))
-    return table.apply(_relocate, table.job, totals, scales, far, empty)
-
-
-def _farthest(shard: Shard, centres: Array, weight_exponent: int, count: int) -> FarRows:
-    xp, weights = shard.backend.xp, scaled_weights(shard, weight_exponent)
-    with assigned(shard, centres) as assignment:
-        distances, labels = assignment.distances(), assignment.labels
-    # A row that adds nothing to a sum cannot start a cluster.
-    if weights is not None:
-        distances = xp.where(weights > 0, distances, 0)
-    if shard.rows.units is not None:
-        distances = xp.where(shard.rows.units[:, 1] > 0, distances, 0)
-    ids = xp.argsort(-distances, kind="stable")[:count]
-    ids = ids[: np.count_nonzero(to_host(distances[ids]))]
-    weights = np.ones(len(ids)) if weights is None else weights[ids]
-    return FarRows(
-        *map(to_host, (distances[ids], labels[ids], shard.rows.take(ids).dense(), weights))
-    )
-
-
-def _relocate(
-    backend: Backend, job: Job, totals: Totals, scales: Scales, far: FarRows, empty: np.ndarray
+    table: Table, centres: Array, totals: Totals, scales: Scales, empty: np.ndarray
 ) -> Totals:
-    if not len(far.labels):
+    """Move the rows farthest from their centres to the empty clusters, as scikit-learn does."""
+    backend, merge = table.backend, partial(FarRows.merge, count=len(empty))
+    far = table.fold(_farthest, merge, centres, scales.weight_exponent, len(empty))
+    # The workers' totals are added up next, so it is enough that one of them changes its own.
+    if table.peers.rank or not len(far.labels):
         return totals
     new, old = backend.asarray(empty[: len(far.labels)]), backend.asarray(far.labels)
-    rows, totals = Rows(backend.asarray(far.values), job.precision), totals.copy()
+    rows, totals = Rows(backend.asarray(far.values), table.precision), totals.copy()
     weights = backend.asarray(far.weights) if scales.weights else None
     scales.accumulate(
         backend, totals, rows, weights, backend.list_moves(new, old, len(totals.sizes))
     )
     return totals
+
+
+def _farthest(block: Block, centres: Array, weight_exponent: int, count: int) -> FarRows:
+    xp, rows, (labels, distances) = block.backend.xp, block.rows, label_rows(block, centres)
+    weights = scaled_weights(block.weights, weight_exponent, rows.precision)
+    # A row that adds nothing to a sum cannot start a cluster.
+    if weights is not None:
+        distances = xp.where(weights > 0, distances, 0)
+    if rows.units is not None:
+        distances = xp.where(rows.units[:, 1] > 0, distances, 0)
+    ids = xp.argsort(-distances, kind="stable")[:count]
+    ids = ids[: np.count_nonzero(to_host(distances[ids]))]
+    weights = np.ones(len(ids)) if weights is None else weights[ids]
+    return FarRows(*map(to_host, (distances[ids], labels[ids], rows.take(ids).dense(), weights)))
 
 
 def split_large_clusters(backend: Backend, means: Rows, masses: np.ndarray) -> bool:

@@ -1,22 +1,23 @@
 """The first centres: given, drawn at random, or by greedy k-means++ on a sample."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
-from distgpu.backend.protocol import Array, Backend, Rows
+from distgpu.backend.protocol import Array, Backend, Rows, pulse
 from distgpu.kmeans.sums import scaled_weights
-from distgpu.runtime.shard import Job, Shard
-from distgpu.runtime.table import Handle, Table
+from distgpu.runtime.block import Block
+from distgpu.runtime.table import Table
 
 BATCHES = 8
 MAX_BATCH = 4096
 MIN_CANDIDATES, MAX_TRIALS = 64, 6
 SAMPLE_ROWS_A_CENTRE, MIN_SAMPLE, LARGE_SAMPLE = 16, 1 << 14, 1 << 22
+SAMPLE_ROW_BYTES, PAIR_BYTES = 420, 9
+"""NumPy may shuffle 50 row numbers to draw one. A batch's distances are compared in pairs."""
 
 
 def seed_centres(
@@ -25,19 +26,23 @@ def seed_centres(
     count: int,
     weight_exponent: int,
     random: np.random.Generator,
-) -> Handle:
+) -> Array:
+    backend = table.backend
     if isinstance(init, np.ndarray):
-        return table.apply(_as_centres, table.job, init)
+        return backend.prepare(backend.asarray(init), table.metric, table.precision).dense()
+    size = seeding_size(table.n_rows, init, count)[0]
+    ids, weights = _sample(table, size, weight_exponent, random)
     if init == "random":
-        return table.take(_sample(table, count, weight_exponent, random)[0])
-    size = max(MIN_SAMPLE, min(SAMPLE_ROWS_A_CENTRE * count, LARGE_SAMPLE), 2 * count)
-    ids, weights = _sample(table, min(size, table.n_rows), weight_exponent, random)
+        return table.with_rows(ids, lambda rows: rows)
     seed = int(random.integers(1 << 63))
-    return table.apply(_plus_plus, table.job, table.take(ids), weights, count, seed)
+    return table.with_rows(ids, lambda rows: _plus_plus(table, rows, weights, count, seed))
 
 
-def _as_centres(backend: Backend, job: Job, given: np.ndarray) -> Array:
-    return backend.prepare(backend.asarray(given), job.metric, job.precision).dense()
+def seeding_size(n_rows: int, init: str, count: int) -> tuple[int, int]:
+    """The rows in the sample, and the bytes that drawing them and choosing among them take."""
+    size = max(MIN_SAMPLE, min(SAMPLE_ROWS_A_CENTRE * count, LARGE_SAMPLE), 2 * count)
+    size = count if init == "random" else min(size, n_rows)
+    return size, SAMPLE_ROW_BYTES * size + PAIR_BYTES * min(count // BATCHES + 1, MAX_BATCH) ** 2
 
 
 class Race(NamedTuple):
@@ -59,15 +64,13 @@ def _sample(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ascending row numbers, drawn by weight without repeats, and the weight each stands for."""
     if not table.weighted:
-        return np.sort(random.choice(table.n_rows, size, replace=False, shuffle=False)), np.ones(
-            size
-        )
+        ids = random.choice(table.n_rows, size, replace=False, shuffle=False)
+        return np.sort(ids), np.ones(size)
 
-    def merge(backend: Backend, parts: Sequence[Race]) -> Race:
+    def merge(*parts: Race) -> Race:
         return Race(*map(np.concatenate, zip(*parts, strict=True))).first(size + 1)
 
-    seed = int(random.integers(1 << 63))
-    race = Race(*table.fetch(tuple, table.fold(_race, merge, size + 1, weight_exponent, seed)))
+    race = table.fold(_race, merge, size + 1, weight_exponent, int(random.integers(1 << 63)))
     order = np.argsort(race.ids[:size])
     ids, weights = race.ids[order], race.weights[order]
     if len(race.times) > size and race.times[size] < np.inf:
@@ -75,19 +78,20 @@ def _sample(
     return ids, weights
 
 
-def _race(shard: Shard, count: int, weight_exponent: int, seed: int) -> Race:
-    weights = to_host(scaled_weights(shard, weight_exponent)).astype(float)
-    uniform = np.random.Generator(np.random.PCG64(seed).advance(shard.start)).random(len(shard))
+def _race(block: Block, count: int, weight_exponent: int, seed: int) -> Race:
+    weights = to_host(scaled_weights(block.weights, weight_exponent, block.rows.precision)).astype(
+        float
+    )
+    uniform = np.random.Generator(np.random.PCG64(seed).advance(block.start)).random(len(block))
     with np.errstate(divide="ignore", over="ignore"):
         times = -np.log(uniform) / weights
-    return Race(times, np.arange(len(shard)) + shard.start, weights).first(count)
+    return Race(times, np.arange(len(block)) + block.start, weights).first(count)
 
 
-def _plus_plus(
-    backend: Backend, job: Job, values: Array, weights: np.ndarray, count: int, seed: int
-) -> Array:
+def _plus_plus(table: Table, values: Array, weights: np.ndarray, count: int, seed: int) -> Array:
     """Draw candidates by squared distance, and keep those that lower the cost most, in batches."""
-    random, sample = np.random.default_rng(seed), Rows(values, job.precision)
+    backend, random = table.backend, np.random.default_rng(seed)
+    sample = Rows(values, table.precision)
 
     def take(ids: np.ndarray) -> Rows:
         return sample.take(backend.asarray(ids))
@@ -102,11 +106,12 @@ def _plus_plus(
         ids = np.searchsorted(cumulative, np.sort(1 - random.random(size)) * cumulative[-1])
         return ids[np.diff(ids, prepend=-1) > 0]
 
-    if job.metric.unit_rows:
+    if table.metric.unit_rows:
         weights = weights * to_host(values.any(axis=1))  # an all-zero row has no direction
     chosen, trials = draw(weights, 1), min(2 + int(math.log(count)), MAX_TRIALS)
-    gaps = np.minimum(nearest(chosen)[0], job.precision.largest) * (weights > 0)
+    gaps = np.minimum(nearest(chosen)[0], table.precision.largest) * (weights > 0)
     while len(chosen) < count and (unit := gaps.max()) > 0:
+        pulse.get()()
         size = min(math.ceil(count / BATCHES), MAX_BATCH, count - len(chosen))
         costs = np.square(gaps / unit, dtype=float) * weights
         candidates = draw(costs, max(size * trials, MIN_CANDIDATES))

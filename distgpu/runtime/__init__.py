@@ -1,1 +1,1 @@
-"""All that knows Dask: datasets, tables of shards, placement and progress."""
+"""All that knows Dask: datasets, tables, the memory plan, recovery and progress."""

@@ -1,16 +1,20 @@
 """Rows that stay in storage until a worker needs them."""
 
 import os
+import time
+from contextvars import copy_context
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distgpu.backend.protocol import Array, Backend
+from distgpu.backend.arrays import reader_count
+from distgpu.backend.protocol import Array, Backend, pulse
 from distgpu.backend.select import get_backend
 from distgpu.formats.source import Source
 
 LAZY_CHUNK_BYTES = 64 << 20
+RETRY_SECONDS = (0.1, 0.5, 2.0, 8.0)
 
 
 class Dataset:
@@ -41,13 +45,39 @@ class Dataset:
         """Name the file that holds a row."""
         return self._source.locate(self._rows[row])
 
+    def reading(self) -> tuple[int, int]:
+        """The most rows that a thread reads at once, and the bytes that it needs beside them."""
+        pieces = self._source.pieces(self._rows.start, self._rows.stop)
+        return max(stop - start for start, stop in pieces), self._source.overhead
+
     def read(self, backend: Backend) -> Array:
         """Bring all the rows to a backend's device."""
         out = backend.xp.empty(self.shape, self.dtype)
         if out.size:
-            pieces = self._source.pieces(self._rows.start, self._rows.stop)
-            backend.fill(out, pieces, self._source.read)
+            backend.settle()
+            self.read_into(out, backend, reader_count())
         return out
+
+    def read_into(self, out: Array, backend: Backend, readers: int) -> None:
+        pieces, context = self._source.pieces(self._rows.start, self._rows.stop), copy_context()
+        backend.fill(out, pieces, lambda *piece: context.copy().run(self._read, *piece), readers)
+
+    def _read(self, start: int, stop: int, out: np.ndarray) -> None:
+        """A network or a shared file system may fail for a moment."""
+        for pause in (*RETRY_SECONDS, None):
+            pulse.get()()
+            try:
+                self._source.read(start, stop, out)
+                break
+            except (FileNotFoundError, PermissionError):
+                raise
+            except OSError as error:
+                if pause is None:
+                    raise OSError(
+                        f"Reading rows {start:,} to {stop - 1:,} of {self._source!r} failed "
+                        f"{len(RETRY_SECONDS) + 1} times: {error}"
+                    ) from error
+                time.sleep(pause)
 
     def to_dask(self, chunk_rows: int | None = None) -> Any:
         """The rows as a Dask array of NumPy chunks."""
@@ -61,7 +91,7 @@ class Dataset:
     def _read_chunk(self, block_info: Any) -> np.ndarray:
         start, stop = block_info[None]["array-location"][0]
         out = np.empty((stop - start, *self.shape[1:]), self.dtype)
-        self._source.read(self._rows.start + start, self._rows.start + stop, out)
+        self._read(self._rows.start + start, self._rows.start + stop, out)
         return out
 
 

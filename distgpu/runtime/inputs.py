@@ -1,5 +1,7 @@
 """Turn whatever a user passes as rows into one of a few forms, or say what is wrong with it."""
 
+import math
+import mmap
 import os
 import sys
 from enum import Enum, auto
@@ -8,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distgpu.backend.arrays import on_gpu, to_gpu, to_host
+from distgpu.backend.arrays import PIECE_BYTES, on_gpu, to_gpu
 from distgpu.backend.precision import MAX_WIDTH, STORED_TYPES
 from distgpu.backend.protocol import Array, Backend
 from distgpu.runtime.dataset import Dataset, open
@@ -34,6 +36,8 @@ class Origin(NamedTuple):
     name: str
     dataset: Dataset | None = None
     first_row: int = 0
+    dataset_row: int = 0
+    """The number of the dataset's own first row."""
 
     def require_finite(self, backend: Backend, values: Array) -> None:
         xp, step = backend.xp, max(1, _SCAN_VALUES * len(values) // values.size)
@@ -46,9 +50,10 @@ class Origin(NamedTuple):
 
     def refuse(self, row: int, fault: str) -> None:
         row += self.first_row
-        file = "" if self.dataset is None else f" ({self.dataset.locate(row)})"
+        file = "" if self.dataset is None else self.dataset.locate(row - self.dataset_row)
         raise BadRowError(
-            f"{self.name} has {fault} in row {row:,}{file}. Mend that row or leave it out."
+            f"{self.name} has {fault} in row {row:,}{file and f' ({file})'}. "
+            "Mend that row or leave it out."
         ) from None
 
 
@@ -58,6 +63,7 @@ class Input(NamedTuple):
     name: str
     data: Any
     home: Home
+    first_row: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,24 +73,45 @@ class Input(NamedTuple):
     def dtype(self) -> np.dtype:
         return stored_type(self.data.dtype)
 
-    def origin(self, first_row: int = 0) -> Origin:
-        return Origin(self.name, self.data if isinstance(self.data, Dataset) else None, first_row)
+    @property
+    def is_ready(self) -> bool:
+        """Whether a backend on the same device can use these rows as they are."""
+        in_memory = self.home is not Home.LAZY
+        return in_memory and self.data.flags.c_contiguous and self.data.dtype in STORED_TYPES
+
+    @property
+    def can_lock(self) -> bool:
+        """Whether they can be pinned where they lie. That would read all of a mapped file."""
+        if self.home is not Home.HOST or not self.is_ready:
+            return False
+        owner = self.data
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        return not isinstance(owner, mmap.mmap)
+
+    def reading(self) -> tuple[int, int]:
+        """The most rows that a thread reads at once, and the bytes that it needs beside them."""
+        if isinstance(self.data, Dataset):
+            return self.data.reading()
+        return max(1, PIECE_BYTES // (self.dtype.itemsize * math.prod(self.shape[1:]))), 0
+
+    def part(self, own: range) -> "Input":
+        data = self.data[own.start : own.stop]
+        return self._replace(data=data, first_row=self.first_row + own.start)
+
+    def origin(self, row: int = 0) -> Origin:
+        dataset = self.data if isinstance(self.data, Dataset) else None
+        return Origin(self.name, dataset, self.first_row + row, self.first_row)
+
+    def checked(self) -> Any:
+        """A Dask array whose chunks have the shapes that it declares, or fail."""
+        return self.data.map_blocks(partial(_checked_chunk, self.name), meta=self.data._meta)
 
     def in_memory(self) -> Array:
         """All the rows, as a NumPy or CuPy array: for inputs of a model's size."""
         if is_dask(self.data):
-            return self.data.compute(scheduler=None if current_client() else "threads")
+            return self.checked().compute(scheduler=None if current_client() else "threads")
         return np.asarray(self.data) if self.home is Home.LAZY else self.data
-
-    def like(self, result: Array) -> Any:
-        """A per-row result in the form that suits this input."""
-        if self.home is Home.DEVICE:
-            return to_gpu(result)
-        if self.home is Home.HOST:
-            return to_host(result)
-        import dask.array as da
-
-        return da.from_array(to_host(result), name=False)
 
 
 def stored_type(dtype: np.dtype) -> np.dtype:
@@ -92,16 +119,11 @@ def stored_type(dtype: np.dtype) -> np.dtype:
     return native if native in STORED_TYPES else np.dtype(np.float64)
 
 
-def load(data: Any, backend: Backend) -> Array:
-    """Bring an input's data to a backend's device, in its stored type."""
-    if isinstance(data, Dataset):
-        values = data.read(backend)
-    else:
-        values = data.compute(scheduler="threads") if is_dask(data) else data
-        if isinstance(values, np.ndarray):  # a GPU takes neither byte order nor every size
-            values = values.astype(stored_type(values.dtype), copy=False)
-        values = backend.asarray(values)
-    return values if values.dtype in STORED_TYPES else values.astype(stored_type(values.dtype))
+def load(values: Array, backend: Backend) -> Array:
+    """Bring a NumPy or CuPy array to a backend's device, in its stored type."""
+    if values.dtype in STORED_TYPES:
+        return backend.asarray(values)
+    return backend.asarray(values.astype(stored_type(values.dtype), order="C"))
 
 
 def current_client() -> Any:
@@ -163,8 +185,7 @@ def _convert(data: Any, name: str) -> tuple[Any, Home]:
         return data, Home.LAZY
     if is_dask(data):
         require_reachable(data, name)
-        array = _with_known_chunks(data)
-        return array.map_blocks(partial(_checked_chunk, name), meta=array._meta), Home.LAZY
+        return _with_known_chunks(data), Home.LAZY
     if on_gpu(data):
         return to_gpu(data), Home.DEVICE
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
@@ -194,14 +215,18 @@ def require_reachable(array: Any, name: str) -> None:
         )
 
 
-def _checked_chunk(name: str, chunk: Array, block_info: Any) -> Array:
+def require_chunk_shape(name: str, chunk: Array, declared: tuple[int, ...]) -> Array:
     """Dask takes a chunk's declared shape on trust, and a kernel would read past a short one."""
-    if chunk.shape != (declared := block_info[None]["chunk-shape"]):
+    if chunk.shape != declared:
         raise ValueError(
             f"{name} has a chunk of shape {chunk.shape} where Dask expects {declared}. "
             f"Call {name}.compute_chunk_sizes() first."
         )
     return chunk
+
+
+def _checked_chunk(name: str, chunk: Array, block_info: Any) -> Array:
+    return require_chunk_shape(name, chunk, block_info[None]["chunk-shape"])
 
 
 def _with_known_chunks(array: Any) -> Any:

@@ -18,14 +18,21 @@ class Advanced(NamedTuple):
     """The most steps that the stage can take, if known. It may end sooner."""
 
 
-Listener: TypeAlias = Callable[[Placed | Advanced], None]
+class SetBack(NamedTuple):
+    """The job goes on from its last snapshot."""
+
+    reason: str
+
+
+Event: TypeAlias = Placed | Advanced | SetBack
+Listener: TypeAlias = Callable[[Event], None]
 
 listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
 def listening(callback: Listener | None) -> Iterator[None]:
-    """Send the events of jobs started in this block to `callback`, perhaps on another thread."""
+    """Send the events of jobs started in this block to `callback`."""
     token = listener.set(callback)
     try:
         yield
@@ -33,6 +40,6 @@ def listening(callback: Listener | None) -> Iterator[None]:
         listener.reset(token)
 
 
-def report(event: Placed | Advanced) -> None:
+def report(event: Event) -> None:
     if callback := listener.get():
         callback(event)

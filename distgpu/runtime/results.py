@@ -1,57 +1,142 @@
-"""Per-row results that are too large to hold: computed on demand, or written by the workers."""
+"""Per-row results of lazy input: Dask arrays that can be computed again from its source."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import starmap
+from operator import getitem
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.metrics import Metric
-from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
 from distgpu.backend.select import resolve_backend
-from distgpu.runtime.inputs import Home, Input, current_client, is_dask, require_reachable
-from distgpu.runtime.placement import lazy_backend
-from distgpu.runtime.settings import backend_setting
-from distgpu.runtime.shard import Job, load_shard
+from distgpu.runtime.alone import run_alone
+from distgpu.runtime.columns import Columns, RowFunction
+from distgpu.runtime.inputs import Home, Input, current_client, is_dask, load, require_reachable
+from distgpu.runtime.job import Job, Work
+from distgpu.runtime.keeper import JobKeeper
+from distgpu.runtime.memory import LEAST_BLOCK_ROWS
+from distgpu.runtime.settings import backend_setting, memory_limit
+from distgpu.runtime.table import Table
+from distgpu.runtime.threads import worker_threads
 
 if TYPE_CHECKING:
     from distgpu.formats.saved import ResultWriter
 
-LAZY_BLOCK_VALUES = 1 << 24
-CHUNKS_A_WRITE = 16
+CHUNK_BYTES, CHUNKS_A_LIMIT = 32 << 20, 16
+INPUT_BYTES, HELD_INPUT_BYTES = 4 << 30, 128 << 20
+"""The most rows behind one chunk: where its task streams them, and where Dask brings them."""
+CHUNKS_A_WRITE = 4
+MODEL_COPIES = 3
+"""As it was sent, on the device, and as the metric sees it."""
+
+finished: dict[str, Sequence[np.ndarray]] = {}
+"""By a shard's name, the results that a job left in this process for its chunks to pick up."""
+
+_one_at_a_time = threading.Lock()
 
 
-def map_matrix(
-    function: Callable[..., Array],
-    rows: Input,
-    metric: Metric,
-    precision: Precision,
-    model: np.ndarray,
-) -> Any:
-    """`function(shard, model)`, which has a column for each row of the model.
+class Holder(NamedTuple):
+    """Who had some rows in a job."""
 
-    That is larger than the rows, so it never pays to send them; for lazy rows it stays lazy.
-    """
-    lazy, origin = rows.home is Home.LAZY, rows.origin()
-    job = Job(lazy_backend() if lazy else resolve_backend(backend_setting()), metric, precision)
-    step = max(1, LAZY_BLOCK_VALUES // max(len(model), rows.shape[1]))
+    rows: range
+    worker: str | None = None
+    name: str | None = None
 
-    def compute(block: Array, model: np.ndarray, index: int) -> Array:
-        shard = load_shard(job, origin._replace(first_row=index * step), block)
-        return shard.run(function, shard.backend.asarray(model))
 
-    if not lazy:
-        return rows.like(compute(rows.data, model, 0))
-    from dask import delayed
+def mapping_work(
+    shape: tuple[int, ...], real: np.dtype, results: tuple[np.dtype, ...], method: str = "auto"
+) -> Work:
+    """The work of meeting each row once with the vectors of a model of this shape."""
+    return Work(shape[0], results, MODEL_COPIES * shape[0] * shape[1] * real.itemsize, 1, method)
 
-    blocks = rows.data.rechunk((step, -1)) if is_dask(rows.data) else rows.data.to_dask(step)
-    return blocks.map_blocks(
-        lambda block, model, block_id: to_host(compute(block, model, block_id[0])),
-        delayed(model),
-        chunks=(blocks.chunks[0], (len(model),)),
-        meta=np.empty((0, 0), precision.dtype),
-    )
+
+def map_table(table: Table, function: RowFunction, model: Array) -> tuple[None, Columns]:
+    return None, table.map(function, load(model, table.backend))
+
+
+def lazy_results(
+    job: Job, function: RowFunction, model: np.ndarray, holders: Sequence[Holder], held: Any = None
+) -> tuple[Any, ...]:
+    """`function` of each row and the model. `held` has the rows, if Dask must bring them."""
+    import dask.array as da
+    from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+    work = mapping_work(model.shape, job.precision.dtype, job.work.results, job.work.method)
+    job, name = job._replace(work=work, weights=None), f"rows-{uuid.uuid4().hex}"
+    chunks = list(_chunks(job, holders, INPUT_BYTES if held is None else HELD_INPUT_BYTES))
+    sizes = tuple(len(own) for own, _ in chunks)
+    held = None if held is None else held.rechunk((sizes, -1))
+    tasks: dict[Any, Any] = {f"model-{name}": model}
+    for index, (own, holder) in enumerate(chunks):
+        if held is None:
+            part, given = job.part(own), []
+        else:
+            rows = Input(job.rows.name, None, Home.HOST, own.start)
+            part, given = job._replace(rows=rows), [(held.name, index, 0)]
+        within = slice(own.start - holder.rows.start, own.stop - holder.rows.start)
+        recipe = _Recipe(part, function, backend_setting(), memory_limit(), holder.name, within)
+        tasks[name, index] = (partial(_chunk, recipe), f"model-{name}", *given)
+
+    # A strict pin would wait forever for a dead worker.
+    workers = partial(_holder_of, [holder.worker for _, holder in chunks])
+    pins = {"workers": workers, "allow_other_workers": True} if holders[0].worker else None
+    layer = MaterializedLayer(tasks, annotations=pins)
+    graph = HighLevelGraph.from_collections(name, layer, [] if held is None else [held])
+
+    def column(number: int, dtype: np.dtype) -> Any:
+        own, rest = f"{name}-{number}", [0] * dtype.ndim
+        picks = {(own, i, *rest): (getitem, (name, i), number) for i in range(len(sizes))}
+        layers = {**graph.layers, own: MaterializedLayer(picks, annotations=pins)}
+        whole = HighLevelGraph(layers, {**graph.dependencies, own: {name}})
+        meta = np.empty((0, *rest), dtype.base)
+        return da.Array(whole, own, (sizes, *zip(dtype.shape)), meta=meta)
+
+    return tuple(starmap(column, enumerate(work.results)))
+
+
+def _holder_of(workers: list[str | None], key: Any) -> list[str | None]:
+    return [workers[key[1] if isinstance(key, tuple) else 0]]
+
+
+def _chunks(
+    job: Job, holders: Sequence[Holder], input_bytes: int
+) -> Iterator[tuple[range, Holder]]:
+    result_bytes = min(CHUNK_BYTES, memory_limit() / CHUNKS_A_LIMIT)
+    fitting = result_bytes / sum(dtype.itemsize for dtype in job.work.results)
+    fitting = min(fitting, input_bytes / job.rows.shape[1] / job.rows.dtype.itemsize)
+    step = max(1 << max(int(fitting), 1).bit_length() - 1, min(LEAST_BLOCK_ROWS, int(8 * fitting)))
+    for holder in holders:
+        for start in range(0, len(holder.rows), step):
+            yield holder.rows[start : start + step], holder
+
+
+class _Recipe(NamedTuple):
+    job: Job
+    function: RowFunction
+    backend: str
+    limit: float
+    shard: str | None
+    within: slice
+
+
+def _chunk(recipe: _Recipe, model: np.ndarray, *given: Array) -> list[np.ndarray]:
+    if arrays := finished.get(recipe.shard or ""):
+        return [array[recipe.within] for array in arrays]
+    job = recipe.job
+    if given:
+        job = job._replace(rows=job.rows._replace(data=to_host(given[0])))
+    else:
+        job = job._replace(work=job.work._replace(needs_results=True))
+    # Each run may take all the memory that is free.
+    with _one_at_a_time, worker_threads():
+        backend, keeper = resolve_backend(recipe.backend), JobKeeper(job.rows, None)
+        outcome = run_alone(job, backend, recipe.limit, keeper, map_table, recipe.function, model)
+    assert outcome.arrays is not None
+    return list(map(to_host, outcome.arrays))
 
 
 def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
@@ -66,7 +151,15 @@ def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
             targets.append(target)
         else:
             writer.put(name, to_host(array))
-    if sources:
-        import dask.array as da
+    if not sources:
+        return
+    import dask.array as da
 
-        da.store(sources, targets, lock=False, scheduler=None if current_client() else "threads")
+    if client := current_client():
+        from distgpu.runtime.watch import Watch
+
+        stored = da.store(sources, targets, lock=False, compute=False)
+        with Watch(client) as watch:
+            watch.finish(client.persist(stored), "a result")
+    else:
+        da.store(sources, targets, lock=False, scheduler="threads")

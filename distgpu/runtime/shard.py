@@ -1,88 +1,133 @@
-"""A run of rows, resident on one device."""
+"""One worker's rows, as blocks that stay on its device or stream through it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+import math
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from itertools import pairwise
 
 import numpy as np
 
-from distgpu.backend.metrics import Metric
-from distgpu.backend.precision import Precision
-from distgpu.backend.protocol import Array, Backend, NonFiniteError, Rows
-from distgpu.backend.select import get_backend
-from distgpu.runtime.inputs import Origin, load
+from distgpu.backend.protocol import Array, Backend, NonFiniteError, pulse
+from distgpu.runtime.block import Block
+from distgpu.runtime.feed import Feed
+from distgpu.runtime.inputs import Input, load
+from distgpu.runtime.job import Job
+from distgpu.runtime.memory import Plan
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Job:
-    """How a job's rows are to be seen, on every worker."""
-
-    backend: str
-    metric: Metric
-    precision: Precision
+WEIGHT_POSITION = 1 << 62
+"""Where weights start in a digest, beyond any row."""
 
 
-@dataclass
 class Shard:
-    job: Job
-    origin: Origin
-    rows: Rows
-    weights: Array | None
-    scratch: dict[str, Any] = field(default_factory=dict)
-    """What only saves time. It may vanish between tasks, and no result may depend on it."""
+    """With `digesting`, each block is hashed as it is first loaded."""
 
-    @property
-    def backend(self) -> Backend:
-        return get_backend(self.job.backend)
+    def __init__(self, job: Job, backend: Backend, plan: Plan, digesting: bool) -> None:
+        self.job, self.backend, self.plan, self._digesting = job, backend, plan, digesting
+        self.spans = _spans(plan, job.rows.first_row)
+        """Each block's rows, counted from this shard's first."""
+        self.resident: list[Block] = []
+        pinned = range(plan.resident_rows, plan.resident_rows + plan.pinned_rows)
+        self._rows = Feed(job.rows, backend, plan.readers, pinned)
+        self._weights = job.weights and Feed(job.weights, backend, plan.readers, range(0))
+        self._digests: dict[range, int] = {}
+        self._buffers: list[Array] = []
+        self._reader: ThreadPoolExecutor | None = None
 
-    @property
-    def start(self) -> int:
-        return self.origin.first_row
+    def close(self) -> None:
+        if self._reader:
+            self._reader.shutdown(cancel_futures=True)
+        self._rows.close()
+        self.resident.clear()
+        self._buffers.clear()
 
-    def __len__(self) -> int:
-        return len(self.rows.values)
+    def blocks(self) -> Iterator[Block]:
+        """All the blocks in row order. The next streamed one arrives while this one is in use."""
+        go_on = pulse.get()
+        for span in self.spans[len(self.resident) :]:
+            if span.start < self.plan.resident_rows:
+                self.resident.append(self._block(span, self._rows.load(span), stays=True))
+        streamed = self.spans[len(self.resident) :]
+        overlaps = len(self.spans) > 1 and not self._rows.is_at_hand
+        coming = self._read_ahead(streamed, 0) if overlaps else None
+        for block in self.resident:
+            go_on()
+            yield block
+        for index, span in enumerate(streamed):
+            go_on()
+            values = coming.result() if coming else self._rows.load(span)
+            coming = coming and self._read_ahead(streamed, index + 1)
+            yield self._block(span, values, stays=False)
 
-    def __sizeof__(self) -> int:
-        """Dask moves tasks to their largest input, so it must know this one's true size."""
-        return sum(a.nbytes for a in (self.rows.values, self.weights) if a is not None)
+    def weights(self, index: int) -> Array | None:
+        """A block's weights, without its rows."""
+        if index < len(self.resident):
+            return self.resident[index].weights
+        return self._load_weights(self.spans[index])
 
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        """Makes dask-cuda count a GPU shard as device memory."""
-        return self.rows.values.__cuda_array_interface__
+    def digest(self) -> int:
+        if len(self._digests) < len(self.spans):
+            for _ in self.blocks():
+                pass
+        return sum(self._digests.values())
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(replace(self, scratch={}))
+    def _read_ahead(self, spans: list[range], index: int) -> Future[Array] | None:
+        if index == len(spans):
+            return None
+        if self._reader is None:
+            self._reader = ThreadPoolExecutor(1, "distgpu-read")
+            self._buffers = [
+                self._rows.buffer(max(map(len, spans[odd::2]), default=0)) for odd in (0, 1)
+            ]
+        self.backend.settle()
+        buffer = self._buffers[index % 2]
+        return self._reader.submit(copy_context().run, self._rows.fill, buffer, spans[index])
 
-    def prepare(self, centres: Array) -> Rows:
-        """Other vectors, seen as this shard's rows are."""
-        return self.backend.prepare(centres, self.job.metric, self.job.precision)
-
-    def run(self, function: Callable[..., T], *args: Any) -> T:
-        """Call `function(shard, *args)`, and name the row if it meets NaN or infinity."""
+    def _block(self, span: range, values: Array, stays: bool) -> Block:
+        job, origin = self.job, self.job.rows.origin(span.start)
+        values, weights = load(values, self.backend), self._load_weights(span)
+        is_reread = not stays and job.work.rounds > 1 and self._rows.rereads(span)
+        if is_reread or (self._digesting and span not in self._digests):
+            self._record(span, values, weights)
         try:
-            return function(self, *args)
+            rows = self.backend.prepare(values, job.metric, job.precision)
         except NonFiniteError:
-            self.origin.require_finite(self.backend, self.rows.values)
+            origin.require_finite(self.backend, values)
             raise
+        return Block(self.backend, job.metric, origin, rows, weights, {} if stays else None)
 
-
-def load_shard(
-    job: Job, origin: Origin, data: Any, weights_origin: Origin | None = None, weights: Any = None
-) -> Shard:
-    backend = get_backend(job.backend)
-    values = load(data, backend)
-    try:
-        rows = backend.prepare(values, job.metric, job.precision)
-    except NonFiniteError:
-        origin.require_finite(backend, values)
-        raise
-    if weights_origin is not None:
-        weights = load(weights, backend)
+    def _load_weights(self, span: range) -> Array | None:
+        if self._weights is None or self.job.weights is None:
+            return None
+        origin, weights = self.job.weights.origin(span.start), self._weights.load(span)
+        weights = load(weights, self.backend)
         weights = weights if weights.itemsize >= 4 else weights.astype(np.float32)
-        weights_origin.require_finite(backend, weights)
+        origin.require_finite(self.backend, weights)
         if weights.min() < 0:
-            weights_origin.refuse(int((weights < 0).argmax()), "a negative value")
-    return Shard(job, origin, rows, weights)
+            origin.refuse(int((weights < 0).argmax()), "a negative value")
+        return weights
+
+    def _record(self, span: range, values: Array, weights: Array | None) -> None:
+        first = self.job.rows.first_row + span.start
+        digest = self.backend.digest(values, first * math.prod(values.shape[1:]))
+        if weights is not None:
+            digest += self.backend.digest(weights, WEIGHT_POSITION + first)
+        if self._digests.setdefault(span, digest) != digest:
+            raise changed(self.job.rows)
+
+
+def changed(rows: Input) -> ValueError:
+    return ValueError(
+        f"{rows.name} or its weights changed while the job was reading them. Write them to "
+        "files that nothing else changes, and run it again."
+    )
+
+
+def _spans(plan: Plan, first_row: int) -> list[range]:
+    """Streamed blocks end at multiples of their length, where the storage's chunks tend to."""
+    step, resident = plan.block_rows, plan.resident_rows
+    if plan.rows <= step and resident in (0, plan.rows):
+        return [range(plan.rows)]
+    aligned = range(resident + -(first_row + resident) % step, plan.rows, step)
+    edges = {*range(0, resident, step), resident, *aligned, plan.rows}
+    return [range(*ends) for ends in pairwise(sorted(edges))]

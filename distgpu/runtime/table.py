@@ -1,116 +1,106 @@
 """What an algorithm sees of its rows, wherever they are."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from functools import reduce
+from itertools import chain
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from distgpu.backend.protocol import Array, Backend
-from distgpu.runtime.inputs import load
-from distgpu.runtime.shard import Job, Shard
+from distgpu.backend.arrays import to_host
+from distgpu.backend.protocol import Array
+from distgpu.runtime.block import Block
+from distgpu.runtime.columns import Columns, RowFunction
+from distgpu.runtime.job import OutgrownError, Work
+from distgpu.runtime.peers import Peers
+from distgpu.runtime.shard import Shard
+from distgpu.runtime.snapshots import Keeper, Snapshots, State
 
 T = TypeVar("T")
 
-Handle: TypeAlias = Any
-"""A value that stays on its device. A function that is passed one receives the value."""
-
-Combine: TypeAlias = Callable[[Backend, Sequence[Any]], Any]
+TAKES_A_BLOCK = 4
+"""Rows are taken from a block in so many parts, since each is copied several times."""
 
 
-class Table(ABC):
-    """Rows cut into shards. Functions must be pure: lost work is done again.
+class Table:
+    """Every worker of a job runs its whole algorithm, on a table that holds that worker's rows.
 
-    How the rows are cut depends on the cluster, so a fold must combine to the same bits however
-    they are cut: by integer sums, maxima or concatenation.
+    How the rows are cut depends on the cluster and its memory, so a fold must combine to the same
+    bits however they are cut: by integer sums, maxima or concatenation.
     """
 
-    def __init__(self, job: Job, shape: tuple[int, ...], weighted: bool) -> None:
-        self.job, self.weighted = job, weighted
-        self.n_rows, self.width = shape
+    def __init__(self, shard: Shard, n_rows: int, peers: Peers, keeper: Keeper) -> None:
+        job = shard.job
+        self.backend, self.metric, self.precision = shard.backend, job.metric, job.precision
+        self.n_rows, self.width, self.work = n_rows, job.rows.shape[1], job.work
+        self.weighted, self.peers = job.weights is not None, peers
+        self._shard, self._keeper = shard, keeper
+        self._snapshots: Snapshots | None = None
+        self._columns: Columns | None = None
 
-    def __enter__(self) -> "Table":
-        return self
+    @property
+    def resident(self) -> list[Block]:
+        """This worker's blocks that stay on its device, once they have been read."""
+        return self._shard.resident
 
-    @abstractmethod
-    def __exit__(self, *error: object) -> None:
-        """Free the shards. Results of `map` stay, and can still be rebuilt."""
+    def each(self, function: Callable[..., T], *args: Any) -> Iterator[T]:
+        """`function(block, *args)` for each of this worker's blocks."""
+        return (block.run(function, *args) for block in self._shard.blocks())
 
-    @abstractmethod
-    def fold(self, function: Callable[..., Any], combine: Combine, *args: Any) -> Handle:
-        """Call `function(shard, *args)` on each shard, and combine the results in row order."""
+    def fold(self, function: Callable[..., T], combine: Callable[[T, T], T], *args: Any) -> T:
+        """Combine `function(block, *args)` of every block of every worker, in row order."""
+        return self.peers.fold(lambda: reduce(combine, self.each(function, *args)), combine)
 
-    @abstractmethod
-    def map(
-        self, function: Callable[..., Sequence[Array]], dtypes: Sequence[DTypeLike], *args: Any
-    ) -> tuple[Any, ...]:
-        """Join the per-row vectors from `function(shard, *args)`, in the input's own form."""
+    def peek(self, function: Callable[..., None], *args: Any) -> None:
+        """Call `function(block, *args)` on each worker's first block."""
+        self.peers.fold(lambda: next(self.each(function, *args)), lambda *_: None)
 
-    @abstractmethod
-    def apply(self, function: Callable[..., Any], *args: Any) -> Handle:
-        """Call `function(backend, *args)` on one device."""
+    def map(self, function: RowFunction, model: Array) -> Columns:
+        """Per-row results. The plan has room for one set: asking again for the last one is free."""
+        last = self._columns
+        if last is None or last.function is not function or last.model is not model:
+            self._columns = last = None
+            self._columns = last = Columns(self._shard, self.peers, function, model)
+        return last
 
-    @abstractmethod
-    def fetch(self, function: Callable[[Any], T], handle: Handle) -> T:
-        """Bring `function(value)` to the caller, who may have no GPU."""
+    def with_rows(self, ids: np.ndarray, function: Callable[[Array], T]) -> T:
+        """`function` of the rows with these ascending numbers, as the metric sees them.
 
-    @abstractmethod
-    def drive(self, algorithm: Callable[..., T], *args: Any) -> T:
-        """Call `algorithm(table, *args)` beside the rows if one worker has them all."""
+        One worker gathers the rows and calls it.
+        """
+        taken = (part for parts in self.each(_take, ids) for part in parts)
+        if self.peers.rank:
+            self.peers.collect(list(map(to_host, taken)))
+            return self.peers.broadcast(None)
+        rows, end = self.backend.xp.empty((len(ids), self.width), self.precision.dtype), 0
+        for part in chain(taken, chain.from_iterable(self.peers.collect([]))):
+            rows[end : end + len(part)] = self.backend.asarray(part)
+            end += len(part)
+        return self.peers.broadcast(function(rows))
 
-    def put(self, array: Array) -> Handle:
-        return self.apply(_put, array)
+    def iterate(
+        self, kind: type[State], start: Callable[[], State], step: Callable[[State], State]
+    ) -> State:
+        """Call `step` until its state is `done`, from `start()` or from the last snapshot.
 
-    def take(self, ids: np.ndarray) -> Handle:
-        """The rows with these ascending numbers, as the metric sees them."""
-        return self.fold(_take, concatenate, ids)
+        `kind` is a named tuple of arrays and numbers, which must hold all that the remaining
+        steps depend on. Steps must not change it in place. They may run loops of other kinds.
+        """
+        self._snapshots = self._snapshots or Snapshots(self._shard, self.peers, self._keeper)
+        return self._snapshots.iterate(kind, start, step)
 
-
-def _put(backend: Backend, array: Array) -> Array:
-    return load(array, backend)
-
-
-def _take(shard: Shard, ids: np.ndarray) -> Array:
-    own = ids[(ids >= shard.start) & (ids < shard.start + len(shard))] - shard.start
-    return shard.rows.take(shard.backend.asarray(own)).dense()
-
-
-def concatenate(backend: Backend, parts: Sequence[Array]) -> Array:
-    return backend.xp.concatenate(parts)
-
-
-def add(backend: Backend, parts: Sequence[Any]) -> Any:
-    return sum(parts[1:], start=parts[0])
-
-
-def maximum(backend: Backend, parts: Sequence[float]) -> float:
-    return max(parts)
+    def require(self, work: Work) -> None:
+        """Have the job planned again if the data calls for a larger model than was stated."""
+        if work.model_bytes > self.work.model_bytes + self._shard.plan.spare_bytes:
+            raise OutgrownError(work)
 
 
-class LocalTable(Table):
-    """One shard in this process, whose handles are plain values."""
+Algorithm: TypeAlias = Callable[..., tuple[Any, Columns | None]]
+"""Takes a table and arguments. Returns a value of host arrays, and perhaps per-row results."""
 
-    def __init__(self, shard: Shard, present: Callable[[Array], Any] = lambda array: array) -> None:
-        super().__init__(shard.job, shard.rows.values.shape, shard.weights is not None)
-        self._shard, self._present = shard, present
 
-    def __exit__(self, *error: object) -> None:
-        del self._shard
-
-    def fold(self, function: Callable[..., Any], combine: Combine, *args: Any) -> Handle:
-        return self._shard.run(function, *args)
-
-    def map(
-        self, function: Callable[..., Sequence[Array]], dtypes: Sequence[DTypeLike], *args: Any
-    ) -> tuple[Any, ...]:
-        return tuple(map(self._present, self._shard.run(function, *args)))
-
-    def apply(self, function: Callable[..., Any], *args: Any) -> Handle:
-        return function(self._shard.backend, *args)
-
-    def fetch(self, function: Callable[[Any], T], handle: Handle) -> T:
-        return function(handle)
-
-    def drive(self, algorithm: Callable[..., T], *args: Any) -> T:
-        return algorithm(self, *args)
+def _take(block: Block, ids: np.ndarray) -> Iterator[Array]:
+    first, end = np.searchsorted(ids, [block.start, block.start + len(block)])
+    for own in np.array_split(ids[first:end] - block.start, TAKES_A_BLOCK):
+        if len(own):
+            yield block.rows.take(block.backend.asarray(own)).dense()

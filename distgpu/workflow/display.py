@@ -9,7 +9,7 @@ from functools import partial
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from distgpu.runtime.progress import Advanced, Listener, Placed
+from distgpu.runtime.progress import Advanced, Event, Listener, Placed, SetBack
 from distgpu.workflow.execute import Display
 
 SECONDS_BETWEEN_LINES = 10
@@ -24,7 +24,7 @@ def choose_display() -> Display:
 def progress_bar(console: Console, name: str) -> Iterator[Listener]:
     description = TextColumn("{task.description}", markup=False)
 
-    def show(event: Placed | Advanced) -> None:
+    def show(event: Event) -> None:
         # Without a total the bar pulses, and `update` cannot take a total away.
         bar.tasks[0].total = event.total if isinstance(event, Advanced) else None
         done = event.done if isinstance(event, Advanced) else 0
@@ -40,17 +40,19 @@ def progress_bar(console: Console, name: str) -> Iterator[Listener]:
 def progress_lines(name: str, clock: Callable[[], float] = time.monotonic) -> Iterator[Listener]:
     last_line = clock()
 
-    def show(event: Placed | Advanced) -> None:
+    def show(event: Event) -> None:
         nonlocal last_line
-        if isinstance(event, Placed) or clock() - last_line >= SECONDS_BETWEEN_LINES:
+        if not isinstance(event, Advanced) or clock() - last_line >= SECONDS_BETWEEN_LINES:
             last_line = clock()
             print(_describe(name, event), file=sys.stderr)
 
     yield show
 
 
-def _describe(name: str, event: Placed | Advanced) -> str:
+def _describe(name: str, event: Event) -> str:
     if isinstance(event, Placed):
         return f"{name}: running on {event.devices}"
+    if isinstance(event, SetBack):
+        return f"{name}: going on from the last snapshot, because {event.reason}"
     count = f" {event.done} of at most {event.total}" if event.total else ""
     return f"{name}: {event.stage}{count}"

@@ -35,7 +35,7 @@ def execute(workflow: Workflow, display: Display = _callers_listener) -> list[Ou
 def _run_step(step: Step, display: Display) -> Outcome:
     start, devices = time.perf_counter(), []
 
-    def listen(event: progress.Placed | progress.Advanced) -> None:
+    def listen(event: progress.Event) -> None:
         if isinstance(event, progress.Placed):
             devices.append(event.devices)
         if show:

@@ -9,7 +9,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 
-card = {"name": b"stand-in", "major": 9, "minor": 0, "multiProcessorCount": 2, "totalGlobalMem": 0}
+card = {"name": b"stand-in", "major": 9, "minor": 0, "multiProcessorCount": 2}
 
 
 def _poisoned(shape, dtype):
@@ -31,7 +31,10 @@ def import_backend():
                 getDevice=lambda: (card["major"], card["minor"]),
                 getDeviceProperties=lambda device: card,
                 free=lambda pointer: None,
-            )
+                memGetInfo=lambda: (1 << 34, 1 << 34),
+            ),
+            get_allocator=lambda: None,
+            get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
         )
         sys.modules["cupy"] = cupy
         try:

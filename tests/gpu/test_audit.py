@@ -40,6 +40,7 @@ def float32_workload(patch):
         X = np.eye(8, width, dtype=dtype)
         distgpu.nearest(X, X)
     X = embeddings(np, 40, 600)
+    get_backend("gpu").digest(X, 0)
     distgpu.KMeans(3, "cosine", X[:3], max_iter=3).fit(X, sample_weight=np.ones(40))
     for shortlists in (False, True):
         with_savings(patch, shortlists=shortlists)

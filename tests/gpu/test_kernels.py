@@ -52,6 +52,21 @@ def test_each_metric_and_method(both, metric, method):
     assert_same_nearest(both, *near_ties(128), metric, method)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
+def test_a_digest_is_the_same_on_both_and_in_parts(both, dtype):
+    X = (embeddings(np, 300, 7) * 30).astype(dtype)
+
+    def digests():
+        backend = get_backend(dask.config.get("distgpu.backend"))
+        whole, head, tail, turned = map(backend.asarray, (X, X[:99], X[99:], X[::-1]))
+        parts = backend.digest(head, 1 << 40) + backend.digest(tail, (1 << 40) + head.size)
+        return backend.digest(whole, 1 << 40), parts % 2**64, backend.digest(turned, 1 << 40)
+
+    cpu, gpu = both(digests)
+    assert gpu == cpu
+    assert cpu[0] == cpu[1] != cpu[2]
+
+
 @pytest.mark.parametrize("width", [1, 3, 200, 1009])
 def test_any_width(both, width):
     assert_same_nearest(both, *near_ties(width, rows=40))

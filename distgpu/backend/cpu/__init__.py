@@ -2,25 +2,50 @@
 
 import numpy as xp
 
-from distgpu.backend.cpu.accumulate import accumulate, divide, extent, list_moves
-from distgpu.backend.cpu.device import asarray, device_memory, device_name, fill, rehearse
+from distgpu.backend.cpu.accumulate import accumulate, count_labels, divide, extent, list_moves
+from distgpu.backend.cpu.device import (
+    asarray,
+    device_id,
+    device_name,
+    download,
+    fill,
+    free_memory,
+    is_out_of_memory,
+    pinned,
+    rehearse,
+    release_memory,
+    settle,
+    upload,
+)
+from distgpu.backend.cpu.digest import digest
+from distgpu.backend.cpu.footprint import footprint
 from distgpu.backend.cpu.nearest import nearest, track
 from distgpu.backend.cpu.reference import matrix, pair_distances, prepare
 
 __all__ = [
     "accumulate",
     "asarray",
-    "device_memory",
+    "count_labels",
+    "device_id",
     "device_name",
+    "digest",
     "divide",
+    "download",
     "extent",
     "fill",
+    "footprint",
+    "free_memory",
+    "is_out_of_memory",
     "list_moves",
     "matrix",
     "nearest",
     "pair_distances",
+    "pinned",
     "prepare",
     "rehearse",
+    "release_memory",
+    "settle",
     "track",
+    "upload",
     "xp",
 ]

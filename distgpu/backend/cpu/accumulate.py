@@ -54,6 +54,10 @@ def extent(rows: Rows, weights: np.ndarray | None) -> np.ndarray:
     return extents
 
 
+def count_labels(labels: np.ndarray, n_clusters: int) -> np.ndarray:
+    return np.bincount(labels, minlength=n_clusters)
+
+
 def list_moves(labels: np.ndarray, previous: np.ndarray | None, n_clusters: int) -> np.ndarray:
     moved = np.arange(len(labels)) if previous is None else np.flatnonzero(labels != previous)
     moves = labels[moved].astype(int) << MOVE_LABEL_SHIFT | moved << 1
@@ -116,5 +120,7 @@ def divide(
     sums: np.ndarray, divisors: np.ndarray, units: np.ndarray, precision: Precision
 ) -> np.ndarray:
     """Dividing limb by limb makes the mean of equal rows exactly that row."""
-    shares = sums / np.where(divisors > 0, divisors, 1).reshape(-1, 1) * units[:, None]
-    return sum(shares, start=np.zeros(sums.shape[1:])).astype(precision.dtype, copy=False)
+    means, divisors = np.zeros(sums.shape[1:]), np.where(divisors > 0, divisors, 1).reshape(-1, 1)
+    for limb, unit in zip(sums, units, strict=True):
+        means += limb / divisors * unit
+    return means.astype(precision.dtype, copy=False)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -13,9 +14,12 @@ from threadpoolctl import ThreadpoolController
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import Metric
-from distgpu.backend.protocol import Read, Rows, cpu_threads
+from distgpu.backend.protocol import Read, Rows, cpu_threads, pulse
 
 T = TypeVar("T")
+
+BLOCK_VALUES = 1 << 20
+"""Long beside a call's cost, and short beside the cache."""
 
 compiled: Callable[..., Any] = partial(numba.njit, nogil=True, cache=True, error_model="numpy")
 
@@ -27,17 +31,44 @@ def device_name() -> str:
     return "CPU"
 
 
-def device_memory() -> int:
-    return psutil.virtual_memory().total
+def device_id() -> str:
+    return "CPU"
+
+
+def free_memory() -> int:
+    return psutil.virtual_memory().available
+
+
+def release_memory() -> None:
+    """NumPy keeps no pool."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError)
 
 
 def asarray(array: Any) -> np.ndarray:
     return np.ascontiguousarray(to_host(array))
 
 
-def fill(out: np.ndarray, pieces: Sequence[tuple[int, int]], read: Read) -> None:
-    first = pieces[0][0]
-    side_by_side(lambda start, stop: read(start, stop, out[start - first : stop - first]), pieces)
+download = asarray
+upload = np.copyto
+
+
+def settle() -> None:
+    """Every operation has ended when it returns."""
+
+
+def pinned(array: np.ndarray) -> AbstractContextManager[bool]:
+    return nullcontext(True)
+
+
+def fill(out: np.ndarray, pieces: Sequence[tuple[int, int]], read: Read, readers: int) -> None:
+    def copy(start: int, stop: int) -> None:
+        read(start, stop, out[start - pieces[0][0] : stop - pieces[0][0]])
+
+    with ThreadPoolExecutor(readers) as pool:
+        list(pool.map(copy, *zip(*pieces, strict=True)))
 
 
 def rehearse(rows: Rows, metric: Metric, n_centres: int) -> None:
@@ -61,14 +92,19 @@ def thread_count() -> int:
 
 def side_by_side(work: Callable[[int, int], T], ranges: Sequence[tuple[int, int]]) -> list[T]:
     """Call `work(start, stop)` for each range, on threads that each give BLAS one thread."""
-    threads = min(thread_count(), len(ranges))
+    threads, go_on = min(thread_count(), len(ranges)), pulse.get()
+
+    def call(bounds: tuple[int, int]) -> T:
+        go_on()
+        return work(*bounds)
+
     if threads <= 1:
-        return [work(*bounds) for bounds in ranges]
+        return list(map(call, ranges))
     with _blas_lock, _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(lambda bounds: work(*bounds), ranges))
+        return list(pool.map(call, ranges))
 
 
 def blocks(count: int, values_each: int, least: int = 1) -> list[tuple[int, int]]:
-    """Ranges of about a million values: long beside a call's cost, short beside the cache."""
-    step = max(least, (1 << 20) // values_each)
+    """Ranges of about `BLOCK_VALUES` values."""
+    step = max(least, BLOCK_VALUES // values_each)
     return [(start, min(start + step, count)) for start in range(0, count, step)]

@@ -11,6 +11,8 @@ from distgpu.backend.protocol import Drift, Rows
 
 LEAST_BLOCK_ROWS = 64
 """BLAS needs this many rows to keep busy, however many centres there are."""
+PAIR_VALUES = 16
+"""Measuring a listed pair takes as much memory as this many scores."""
 
 
 def _search(
@@ -30,7 +32,7 @@ def _search(
 
     unproven = np.flatnonzero(others >= threshold)
     others[unproven] = best[unproven]
-    for start, stop in blocks(len(unproven), len(screen.placed)):
+    for start, stop in blocks(len(unproven), 2 * PAIR_VALUES * len(screen.placed)):
         slots = unproven[start:stop]
         candidates = placed[slots] @ screen.placed.T >= threshold[slots, None]
         slot, centre = np.divmod(np.flatnonzero(candidates), len(screen.placed))

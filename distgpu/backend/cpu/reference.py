@@ -125,5 +125,5 @@ def matrix(rows: Rows, centres: Rows, metric: Metric) -> np.ndarray:
         row_ids, centre_ids = np.divmod(np.arange(start, stop), out.shape[1])
         out.ravel()[start:stop] = reference(rows, centres, row_ids, centre_ids, metric)
 
-    side_by_side(measure, blocks(out.size, rows.values.shape[1]))
+    side_by_side(measure, blocks(out.size, max(rows.values.shape[1], 32)))
     return out

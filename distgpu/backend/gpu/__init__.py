@@ -3,30 +3,50 @@
 import cupy as xp
 
 from distgpu.backend.gpu.accumulate import accumulate
-from distgpu.backend.gpu.device import asarray, check_device, device_memory, device_name, fill
+from distgpu.backend.gpu.device import (
+    check_device,
+    device_id,
+    device_name,
+    free_memory,
+    is_out_of_memory,
+    release_memory,
+)
+from distgpu.backend.gpu.digest import digest
 from distgpu.backend.gpu.divide import divide
 from distgpu.backend.gpu.extent import extent
-from distgpu.backend.gpu.moves import list_moves
+from distgpu.backend.gpu.footprint import footprint
+from distgpu.backend.gpu.moves import count_labels, list_moves
 from distgpu.backend.gpu.nearest import nearest
 from distgpu.backend.gpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.gpu.rehearsal import rehearse
 from distgpu.backend.gpu.tracker import track
+from distgpu.backend.gpu.transfer import asarray, download, fill, pinned, settle, upload
 
 __all__ = [
     "accumulate",
     "asarray",
     "check_device",
-    "device_memory",
+    "count_labels",
+    "device_id",
     "device_name",
+    "digest",
     "divide",
+    "download",
     "extent",
     "fill",
+    "footprint",
+    "free_memory",
+    "is_out_of_memory",
     "list_moves",
     "matrix",
     "nearest",
     "pair_distances",
+    "pinned",
     "prepare",
     "rehearse",
+    "release_memory",
+    "settle",
     "track",
+    "upload",
     "xp",
 ]

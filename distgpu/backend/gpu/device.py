@@ -1,27 +1,18 @@
-"""The current GPU: what it is, and how rows get onto it."""
+"""The current GPU: what it is, and how much memory it has left."""
 
-import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import sys
 from functools import cache
 from typing import Any, NamedTuple
 
 import cupy as cp
-import numpy as np
-
-from distgpu.backend.protocol import Array, Read
 
 OLDEST_ARCHITECTURE = 80
-READERS = 16
-PIECE_BYTES = 8 << 20
-STAGING_BYTES = 2 << 30
 
 
 class Card(NamedTuple):
     name: str
     architecture: int
     multiprocessors: int
-    memory: int
 
 
 def current_card() -> Card:
@@ -32,9 +23,7 @@ def current_card() -> Card:
 def _card(device: int) -> Card:
     facts = cp.cuda.runtime.getDeviceProperties(device)
     architecture = facts["major"] * 10 + facts["minor"]
-    return Card(
-        facts["name"].decode(), architecture, facts["multiProcessorCount"], facts["totalGlobalMem"]
-    )
+    return Card(facts["name"].decode(), architecture, facts["multiProcessorCount"])
 
 
 def check_device() -> None:
@@ -52,36 +41,39 @@ def device_name() -> str:
     return current_card().name
 
 
-def device_memory() -> int:
-    return current_card().memory
+def device_id() -> str:
+    return cp.cuda.Device().pci_bus_id
 
 
-def asarray(array: Any) -> Array:
-    if not isinstance(array, np.ndarray) or array.nbytes <= 2 * PIECE_BYTES:
-        return cp.asarray(array, order="C")
-    out, step = cp.empty(array.shape, array.dtype), max(1, PIECE_BYTES // array[0].nbytes)
-    pieces = [(start, min(start + step, len(out))) for start in range(0, len(out), step)]
-    fill(out, pieces, lambda start, stop, staging: np.copyto(staging, array[start:stop]))
-    return out
+def free_memory() -> int:
+    free = cp.cuda.runtime.memGetInfo()[0]
+    if pool := _cupy_pool():
+        room = free + pool.free_bytes()
+        return min(room, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else room
+    return free + _rmm_pool_bytes()
 
 
-def fill(out: Array, pieces: Sequence[tuple[int, int]], read: Read) -> None:
-    """Each thread reads into pinned memory and copies on its own stream, so the two overlap."""
-    first, row_bytes = pieces[0][0], out.nbytes // len(out)
-    largest = max(stop - start for start, stop in pieces) * row_bytes
-    readers = min(READERS, len(os.sched_getaffinity(0)), max(1, STAGING_BYTES // largest))
-    stream = cp.cuda.Stream.ptds
+def _cupy_pool() -> Any:
+    owner = getattr(cp.cuda.get_allocator(), "__self__", None)
+    return owner if hasattr(owner, "free_bytes") else None
 
-    def copy(start: int, stop: int) -> None:
-        with cp.cuda.Device(out.device.id):
-            pinned = cp.cuda.alloc_pinned_memory(largest)
-            staging = np.ndarray((stop - start, *out.shape[1:]), out.dtype, pinned)
-            read(start, stop, staging)
-            target = out.data + (start - first) * row_bytes
-            target.copy_from_host_async(pinned.ptr, staging.nbytes, stream)
-            stream.synchronize()
 
-    # The pool may have handed out memory that kernels on this stream still use.
-    cp.cuda.get_current_stream().synchronize()
-    with ThreadPoolExecutor(readers) as pool:
-        list(pool.map(copy, *zip(*pieces, strict=True)))
+def _rmm_pool_bytes() -> int:
+    """RMM does not say how much of its pool is in use. If that matters, the job shrinks."""
+    rmm = sys.modules.get("rmm")
+    resource = rmm and rmm.mr.get_current_device_resource()
+    while resource and not hasattr(resource, "pool_size"):
+        resource = getattr(resource, "upstream_mr", None)
+    return resource.pool_size() if resource else 0
+
+
+def release_memory() -> None:
+    if pool := _cupy_pool():
+        pool.free_all_blocks()
+    cp.get_default_pinned_memory_pool().free_all_blocks()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Loading a kernel or starting cuBLAS takes memory too, from outside any pool."""
+    words = ("CUDA_ERROR_OUT_OF_MEMORY", "cudaErrorMemoryAllocation", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or any(word in str(error) for word in words)

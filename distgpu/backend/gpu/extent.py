@@ -4,9 +4,10 @@ import numpy as np
 import triton.language as tl
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.gpu.device import asarray, current_card
+from distgpu.backend.gpu.device import current_card
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, form_of, load_rows, tile_slots
+from distgpu.backend.gpu.transfer import asarray
 from distgpu.backend.protocol import Array, NonFiniteError, Rows
 
 PROGRAMS_A_MULTIPROCESSOR = 16

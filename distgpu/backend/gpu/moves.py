@@ -7,6 +7,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import tile_slots
 from distgpu.backend.protocol import MOVE_LABEL_SHIFT, Array
@@ -73,7 +74,7 @@ def _running_totals(sizes: tl.tensor, count: tl.tensor) -> None:
 
 
 def list_moves(labels: Array, previous: Array | None, n_clusters: int) -> Moves:
-    copies = 1 << (BUCKETS // n_clusters | 1).bit_length() - 1
+    copies = _copies(n_clusters)
     # The spare last bucket stays empty, so its running total is the number of moves.
     cursors = cp.zeros(n_clusters * copies + 1, np.int64)
     listed = cp.empty(len(labels) * (1 if previous is None else 2), np.int64)
@@ -82,3 +83,15 @@ def list_moves(labels: Array, previous: Array | None, n_clusters: int) -> Moves:
     _running_totals(1, cursors, len(cursors), num_warps=16)
     _sort_moves(programs, *arrays, len(labels), copies, -1)
     return Moves(listed, cursors)
+
+
+def count_labels(labels: Array, n_clusters: int) -> np.ndarray:
+    """The first step of the sort, which lists nothing."""
+    copies, programs = _copies(n_clusters), ceil_div(len(labels), BLOCK.value)
+    counts = cp.zeros((n_clusters, copies), np.int64)
+    _sort_moves(programs, counts, counts, labels, None, len(labels), copies, 1)
+    return to_host(counts).sum(axis=1)
+
+
+def _copies(n_clusters: int) -> int:
+    return 1 << (BUCKETS // n_clusters | 1).bit_length() - 1

@@ -134,6 +134,7 @@ def recheck(search: Search, unproven: Array, distances: Array | None = None) -> 
             METRIC=search.metric,
             num_warps=1,
         )
+        del marks
         if not skipped and batch < count:
             count = int(to_host(counters)[UNPROVEN])
         skipped += batch

@@ -1,0 +1,24 @@
+"""The memory that the CPU's operations take."""
+
+from distgpu.backend.cpu.device import BLOCK_VALUES, thread_count
+from distgpu.backend.cpu.nearest import LEAST_BLOCK_ROWS, PAIR_VALUES
+from distgpu.backend.footprint import Footprint, Searching, Workspace
+
+TRACKED = 20
+"""A label and two bounds."""
+PASSING = 160
+"""Ids, scores and bounds, most of them eight bytes each."""
+
+
+def footprint(searching: Searching) -> Footprint:
+    width, dtype, metric, precision, centres, _ = searching
+    size, threads = precision.dtype.itemsize, thread_count()
+    prepared = width * size * (dtype != precision.dtype) + (width + 2) * size * metric.unit_rows
+    # A thread holds some rows in a screen's frame, their scores, and copies of the unproven ones.
+    values = centres + 2 * width + 4
+    scores = Workspace(4 * values, 4 * threads * max(2 * BLOCK_VALUES, LEAST_BLOCK_ROWS * values))
+    pair_bytes = 4 * PAIR_VALUES
+    most_pairs = threads * max(BLOCK_VALUES // (2 * PAIR_VALUES), centres)
+    pairs = Workspace(pair_bytes * centres, pair_bytes * most_pairs)
+    screens = 2 * centres * (4 * width + PASSING)
+    return Footprint(prepared, TRACKED, PASSING, screens + centres * prepared, (scores, pairs))

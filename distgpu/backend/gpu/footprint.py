@@ -1,0 +1,43 @@
+"""The memory that the GPU's operations take."""
+
+from distgpu.backend.footprint import Footprint, Searching, Workspace
+from distgpu.backend.gpu.device import current_card
+from distgpu.backend.gpu.recheck import MARK_BYTES
+from distgpu.backend.gpu.screen import (
+    PARTS,
+    PRODUCT_BYTES,
+    PROGRAMS_A_MULTIPROCESSOR,
+    SHORTLIST_SPANS,
+)
+from distgpu.backend.gpu.tiles import CENTRE_PADDING, split_is_faster, tiles_for
+from distgpu.backend.gpu.tracker import SHORTLIST_CENTRES
+
+EDGE, CENTRE_EDGE, LEADER, LABEL, QUAD = 12, 32, 12, 4, 16
+LISTS = 96
+"""Lists of rows and of moves, distances, and a sort's scratch."""
+AUTO_PRODUCTS = 8 << 20
+ROUNDING = 1 << 20
+"""Counters, and what a pool adds to small arrays."""
+
+
+def footprint(searching: Searching) -> Footprint:
+    width, _, metric, precision, centres, method = searching
+    card = current_card()
+    tiles, shortlists = tiles_for(card.architecture, width, False), centres >= SHORTLIST_CENTRES
+    sketch, padded = 2 * tiles.width + EDGE, centres + CENTRE_PADDING
+    prepared = 2 * precision.dtype.itemsize * metric.unit_rows
+    tracked = sketch + LABEL + QUAD * (3 if shortlists else 1)
+
+    leader = LEADER * (PARTS.value if shortlists else 1)
+    passing = sketch + leader * max(tiles.spans, SHORTLIST_SPANS * shortlists) + LISTS
+    # Few rows are screened in more spans, to fill the card.
+    filling = PROGRAMS_A_MULTIPROCESSOR * card.multiprocessors * tiles.rows * leader
+    workspaces = [
+        Workspace(leader * (padded // tiles.centres), filling),
+        Workspace(padded // 8, max(MARK_BYTES, tiles.rows * padded // 8)),
+    ]
+    if method == "split" or split_is_faster(1, centres, width):
+        products = PRODUCT_BYTES if method == "split" else AUTO_PRODUCTS
+        workspaces.append(Workspace(8 * padded, 2 * max(products, 4 * tiles.rows * padded)))
+    sketches = 2 * padded * (2 * tiles.width + CENTRE_EDGE + prepared)
+    return Footprint(prepared, tracked, passing, sketches + ROUNDING, tuple(workspaces))

@@ -1,0 +1,43 @@
+"""The size of k-means's jobs, for the memory plan."""
+
+import numpy as np
+
+from distgpu.backend.precision import FLOAT64, Precision
+from distgpu.kmeans.seeding import seeding_size
+from distgpu.runtime.job import Work
+from distgpu.runtime.results import mapping_work
+
+TYPICAL_ROUNDS = 30
+CENTRE_COPIES = 10
+"""The given, the best, the last and the next centres, and the float64 steps of a division."""
+CLUSTER_BYTES = 256
+"""Sizes, weights, shifts and their ranks."""
+
+
+def fit_work(
+    shape: tuple[int, ...], precision: Precision, n_clusters: int, init: object, rounds: int
+) -> Work:
+    """For sums of as many limbs as most data needs."""
+    sample = (
+        (0, 0) if isinstance(init, np.ndarray) else seeding_size(shape[0], str(init), n_clusters)
+    )
+    work = Work(n_clusters, label_types(precision), 0, rounds + 1)
+    work = work._replace(sample_rows=sample[0], sample_bytes=sample[1])
+    return with_limbs(work, shape[1], precision, 4 if precision == FLOAT64 else 3)
+
+
+def with_limbs(work: Work, width: int, precision: Precision, limbs: int) -> Work:
+    values = work.vectors * (width + 1)
+    sums, centres = 8 * limbs * values, precision.dtype.itemsize * values
+    # Sums of the resident blocks, of all the blocks, and with the empty clusters refilled.
+    model = 3 * sums + CENTRE_COPIES * centres + CLUSTER_BYTES * work.vectors
+    # A pinned copy, which may take twice its size, the parts that arrive, and their total.
+    return work._replace(model_bytes=model, shared_bytes=4 * sums + 4 * centres)
+
+
+def label_types(precision: Precision) -> tuple[np.dtype, ...]:
+    return np.dtype(np.int32), precision.dtype
+
+
+def labelling_work(n_clusters: int, width: int, precision: Precision) -> Work:
+    return mapping_work((n_clusters, width), precision.dtype, label_types(precision))

@@ -1,0 +1,68 @@
+"""Run a job in the calling process."""
+
+import gc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from distgpu.backend.protocol import Array
+from distgpu.backend.select import get_backend
+from distgpu.runtime.columns import RowFunction
+from distgpu.runtime.job import Job, OutgrownError
+from distgpu.runtime.keeper import JobKeeper
+from distgpu.runtime.memory import Plan
+from distgpu.runtime.peers import Peers
+from distgpu.runtime.room import plan_here
+from distgpu.runtime.shard import Shard
+from distgpu.runtime.snapshots import Keeper
+from distgpu.runtime.table import Algorithm, Table
+
+OUT_OF_MEMORY = "a device ran out of memory"
+
+
+class Outcome(NamedTuple):
+    """What one worker has when its algorithm ends."""
+
+    value: Any
+    function: RowFunction | None = None
+    model: Array = None
+    arrays: Sequence[Array] | None = None
+    """`function` of its rows and `model`, if that was kept."""
+
+
+def attempt(
+    shard: Shard, n_rows: int, peers: Peers, keeper: Keeper, algorithm: Algorithm, *args: Any
+) -> Outcome:
+    """Run an algorithm once, and free its rows."""
+    try:
+        value, columns = algorithm(Table(shard, n_rows, peers, keeper), *args)
+    finally:
+        shard.close()
+    if columns is None:
+        return Outcome(value)
+    return Outcome(value, columns.function, columns.model, columns.arrays)
+
+
+def shrunk(plan: Plan) -> int:
+    """The limit to try once a plan has run out of memory, which another process must have taken."""
+    return max(plan.least_bytes, plan.device_bytes // 2)
+
+
+def run_alone(
+    job: Job, backend: str, limit: float, keeper: JobKeeper, algorithm: Algorithm, *args: Any
+) -> Outcome:
+    device, ceiling = get_backend(backend), limit
+    while True:
+        plan = plan_here(job, backend, ceiling)
+        try:
+            shard = Shard(job, device, plan, keeper.checks_data)
+            return attempt(shard, plan.rows, Peers(), keeper, algorithm, *args)
+        except OutgrownError as outgrown:
+            job, ceiling = job._replace(work=outgrown.work), limit
+            continue
+        except Exception as error:
+            if not device.is_out_of_memory(error):
+                raise
+            keeper.set_back(OUT_OF_MEMORY)
+            ceiling = shrunk(plan)
+        gc.collect()
+        device.release_memory()

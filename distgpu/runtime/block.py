@@ -1,0 +1,41 @@
+"""A run of rows, on a device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from distgpu.backend.metrics import Metric
+from distgpu.backend.protocol import Array, Backend, NonFiniteError, Rows
+from distgpu.runtime.inputs import Origin
+
+T = TypeVar("T")
+
+
+@dataclass
+class Block:
+    backend: Backend
+    metric: Metric
+    origin: Origin
+    rows: Rows
+    weights: Array | None
+    scratch: dict[str, Any] | None
+    """What only saves time. None for a streamed block, whose memory the next one takes."""
+
+    @property
+    def start(self) -> int:
+        return self.origin.first_row
+
+    def __len__(self) -> int:
+        return len(self.rows.values)
+
+    def prepare(self, centres: Array) -> Rows:
+        """Other vectors, seen as this block's rows are."""
+        return self.backend.prepare(centres, self.metric, self.rows.precision)
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Call `function(block, *args)`, and name the row if it meets NaN or infinity."""
+        try:
+            return function(self, *args)
+        except NonFiniteError:
+            self.origin.require_finite(self.backend, self.rows.values)
+            raise

@@ -1,0 +1,50 @@
+"""What a job asks of the runtime."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distgpu.backend.metrics import Metric
+from distgpu.backend.precision import Precision
+from distgpu.runtime.inputs import Input
+
+
+class Work(NamedTuple):
+    """A job's size, as its algorithm states it: each row meets so many vectors, so many times."""
+
+    vectors: int
+    results: tuple[np.dtype, ...]
+    """The type of each result for one row. A row of a matrix is a subarray type."""
+    model_bytes: int
+    """The most that the algorithm holds on a device, beside its blocks."""
+    rounds: int = 1
+    method: str = "auto"
+    shared_bytes: int = 0
+    """The most that it holds on a host while workers exchange parts of the model."""
+    sample_rows: int = 0
+    """How many rows it gathers on one device to search them, before there is a model."""
+    sample_bytes: int = 0
+    """What it holds beside those."""
+    needs_results: bool = False
+    """Whether per-row results must be kept even for lazy rows."""
+
+
+class Job(NamedTuple):
+    rows: Input
+    metric: Metric
+    precision: Precision
+    work: Work
+    weights: Input | None = None
+
+    def part(self, own: range) -> "Job":
+        """The same job over a run of its rows."""
+        weights = None if self.weights is None else self.weights.part(own)
+        return self._replace(rows=self.rows.part(own), weights=weights)
+
+
+class OutgrownError(Exception):
+    """The data calls for a larger model than its shape did. The job is planned again."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self.work = work

@@ -1,0 +1,105 @@
+"""Run a job wherever that is best, and return its results in the form that suits its input."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from distgpu.backend.arrays import to_gpu, to_host
+from distgpu.backend.protocol import Array
+from distgpu.backend.select import get_backend, resolve_backend
+from distgpu.runtime import progress
+from distgpu.runtime.alone import Outcome, run_alone
+from distgpu.runtime.columns import RowFunction
+from distgpu.runtime.inputs import Home, current_client, is_dask
+from distgpu.runtime.job import Job
+from distgpu.runtime.keeper import JobKeeper
+from distgpu.runtime.memory import Plan
+from distgpu.runtime.placement import may_travel
+from distgpu.runtime.results import Holder, lazy_results, map_table
+from distgpu.runtime.room import plan_here
+from distgpu.runtime.settings import backend_setting, memory_limit
+from distgpu.runtime.table import Algorithm
+
+if TYPE_CHECKING:
+    from distgpu.runtime.checkpoint import Checkpoint
+
+
+def run(
+    job: Job, algorithm: Algorithm, *args: Any, checkpoint: "Checkpoint | None" = None
+) -> tuple[Any, tuple[Any, ...]]:
+    """Call `algorithm(table, *args)`, and return its value and its per-row results."""
+    keeper = JobKeeper(job.rows, checkpoint)
+    if client := _client_for(job):
+        from distgpu.runtime.coordinator import run_on_cluster
+
+        if done := run_on_cluster(client, job, keeper, algorithm, args):
+            return done
+    job, backend = _readable(job), resolve_backend(backend_setting())
+    if progress.listener.get():
+        progress.report(progress.Placed(f"this process, {get_backend(backend).device_name()}"))
+    outcome = run_alone(job, backend, memory_limit(), keeper, algorithm, *args)
+    return outcome.value, _present(job, outcome)
+
+
+def checkpoint_for(folder: Any, job: Job, parameters: Mapping[str, Any]) -> "Checkpoint | None":
+    """`parameters` are all that the result depends on, beside the job's rows and metric."""
+    if folder is None:
+        return None
+    from distgpu.runtime.checkpoint import Checkpoint
+
+    return Checkpoint(folder, job, parameters)
+
+
+def map_rows(job: Job, function: RowFunction, model: Array) -> tuple[Any, ...]:
+    """`function(block, model)` for all the rows."""
+    return run(job, map_table, function, model)[1]
+
+
+def map_rows_lazily(job: Job, function: RowFunction, model: np.ndarray) -> tuple[Any, ...]:
+    """The same for results larger than the rows: never sent anywhere, and lazy for lazy rows."""
+    if job.rows.home is not Home.LAZY:
+        backend, keeper = resolve_backend(backend_setting()), JobKeeper(job.rows, None)
+        outcome = run_alone(job, backend, memory_limit(), keeper, map_table, function, model)
+        return _present(job, outcome)
+    held = job.rows.checked() if is_dask(job.rows.data) else None
+    return lazy_results(job, function, model, [Holder(range(job.rows.shape[0]))], held)
+
+
+def preview(job: Job) -> dict[str, tuple[str, Plan]]:
+    """By worker, the name of its device and the plan that the job would have now."""
+    if client := _client_for(job):
+        from distgpu.runtime.coordinator import preview_on_cluster
+
+        if plans := preview_on_cluster(client, job):
+            return plans
+    backend = resolve_backend(backend_setting())
+    plan = plan_here(_readable(job), backend, memory_limit())
+    return {"this process": (get_backend(backend).device_name(), plan)}
+
+
+def _client_for(job: Job) -> Any:
+    client = job.rows.home is not Home.DEVICE and current_client()
+    return client if client and may_travel(job) else None
+
+
+def _readable(job: Job) -> Job:
+    if not (is_dask(job.rows.data) or (job.weights and is_dask(job.weights.data))):
+        return job
+    from distgpu.runtime.dask_rows import as_source
+
+    weights = job.weights and as_source(job.weights, None)[0]
+    return job._replace(rows=as_source(job.rows, None)[0], weights=weights)
+
+
+def _present(job: Job, outcome: Outcome) -> tuple[Any, ...]:
+    if outcome.function is None:
+        return ()
+    if outcome.arrays is None:
+        everything = [Holder(range(job.rows.shape[0]))]
+        return lazy_results(job, outcome.function, to_host(outcome.model), everything)
+    if job.rows.home is not Home.LAZY:
+        return tuple(map(to_gpu if job.rows.home is Home.DEVICE else to_host, outcome.arrays))
+    import dask.array as da
+
+    return tuple(da.from_array(to_host(array), name=False) for array in outcome.arrays)

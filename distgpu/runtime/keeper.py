@@ -1,0 +1,59 @@
+"""What the calling process remembers of a job from one attempt to the next."""
+
+import time
+from typing import TYPE_CHECKING
+
+from distgpu.runtime import progress
+from distgpu.runtime.inputs import Input
+from distgpu.runtime.settings import snapshot_share
+from distgpu.runtime.shard import changed
+from distgpu.runtime.snapshots import Snapshot
+
+if TYPE_CHECKING:
+    from distgpu.runtime.checkpoint import Checkpoint
+
+MOST_SETBACKS = 10
+"""A job that is set back this often with no snapshot in between will get no further."""
+FIRST_PAUSE = 0.02
+"""Seconds. It doubles with each setback, so that a wave of failures can pass."""
+
+
+class JobKeeper:
+    """Holds the latest snapshot, and with a checkpoint also stores it."""
+
+    def __init__(self, rows: Input, checkpoint: "Checkpoint | None") -> None:
+        self._rows, self._checkpoint = rows, checkpoint
+        self.checks_data = checkpoint is not None
+        self.setbacks = 0
+        self._digest: int | None = None
+        self._latest: Snapshot = {}
+
+    @property
+    def share(self) -> float:
+        return snapshot_share()
+
+    def recall(self, digest: int | None) -> Snapshot:
+        if self._digest not in (None, digest):
+            raise changed(self._rows)
+        if self._checkpoint and self._digest is None and digest is not None:
+            self._latest = self._checkpoint.read(digest)
+            if self._latest:
+                progress.report(progress.Advanced("resuming from a checkpoint"))
+        self._digest = digest
+        return self._latest
+
+    def keep(self, snapshot: Snapshot) -> None:
+        self._latest, self.setbacks = snapshot, 0
+        if self._checkpoint and self._digest is not None:
+            self._checkpoint.write(self._digest, snapshot)
+
+    def set_back(self, reason: str) -> None:
+        """Count a failed attempt, and end the job if there have been too many."""
+        self.setbacks += 1
+        if self.setbacks >= MOST_SETBACKS:
+            raise RuntimeError(
+                f"The job was set back {MOST_SETBACKS} times without getting any further, the "
+                f"last time because {reason}. Mend that, and run it again."
+            )
+        progress.report(progress.SetBack(reason))
+        time.sleep(FIRST_PAUSE * 2**self.setbacks)

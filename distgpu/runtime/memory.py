@@ -1,0 +1,191 @@
+"""The memory plan: where a worker's rows stay, and in what blocks it works on them."""
+
+import math
+from typing import NamedTuple
+
+from dask.utils import format_bytes
+
+from distgpu.backend.footprint import Footprint, Searching
+from distgpu.runtime.inputs import Home
+from distgpu.runtime.job import Job, Work
+
+LEAST_BLOCK_ROWS = 256
+STREAMED_BYTES = 256 << 20
+"""A larger streamed block would only lengthen the wait for the first one."""
+BLOCK_FLOPS = 1e15
+"""A GPU notices a stop between blocks, so one takes it a few seconds at most."""
+RESIDENT_BLOCKS = 16
+WEIGHT_BYTES, NOTE_BYTES = 24, 16
+"""For each row: its weight as stored, widened and scaled; what an algorithm notes of it."""
+
+
+class NoRoomError(MemoryError, ValueError):
+    """A job cannot fit, however its rows are streamed."""
+
+    is_final = False
+    """Whether a setting stands in its way, and not memory that is in use."""
+
+
+class Demand(NamedTuple):
+    """All that the plan needs to know of a job, whatever its number of rows."""
+
+    searching: Searching
+    work: Work
+    home: Home
+    copied_bytes: int
+    """For each row, what loading it takes."""
+    is_ready: bool
+    """Whether the rows are an array that a backend on its device can use as it is."""
+    can_lock: bool
+    weighted: bool
+    piece_rows: int
+    read_overhead: int
+
+    @classmethod
+    def of(cls, job: Job) -> "Demand":
+        rows, work = job.rows, job.work
+        width, dtype = rows.shape[1], rows.dtype
+        searching = Searching(width, dtype, job.metric, job.precision, work.vectors, work.method)
+        size = dtype.itemsize + (rows.data.dtype != dtype) * rows.data.dtype.itemsize
+        piece_rows, overhead = rows.reading()
+        if weighted := job.weights is not None:
+            overhead = max(overhead, job.weights.reading()[1])
+        forms = rows.is_ready, rows.can_lock, weighted
+        return cls(searching, work, rows.home, width * size, *forms, piece_rows, overhead)
+
+
+class Room(NamedTuple):
+    """The bytes that a job may take. On the CPU backend, the device is the host."""
+
+    device: float = math.inf
+    host: float = math.inf
+
+
+class Device(NamedTuple):
+    backend: str
+    name: str
+    footprint: Footprint
+    readers: int
+    room: Room
+
+
+class Plan(NamedTuple):
+    """The first rows stay on the device, the next in pinned memory; the rest are read each pass."""
+
+    rows: int
+    block_rows: int
+    resident_rows: int
+    pinned_rows: int
+    readers: int
+    keeps_results: bool
+    """If not, per-row results are computed again whenever they are read."""
+    device_bytes: int
+    """The peak that `distgpu.memory-limit` bounds: all but in-memory input and what it returns."""
+    host_bytes: int
+    """Beside a GPU, the peak in host memory."""
+    least_bytes: int
+    """The lowest limit that the job would accept."""
+    spare_bytes: float
+    """By how much the model may turn out larger, with no new plan."""
+
+
+def make_plan(demand: Demand, device: Device, n_rows: int, limit: float) -> Plan:
+    """The fastest plan within a device's room and a limit."""
+    costs, room, lazy = _Costs(demand, device, n_rows), device.room, demand.home is Home.LAZY
+    on_gpu, least = device.backend == "gpu", costs.device(min(n_rows, LEAST_BLOCK_ROWS), 0)
+    returned = 0 if lazy else costs.results
+    returned_there = returned * (not on_gpu or demand.home is Home.DEVICE)
+    host = costs.shared + costs.reader
+    if on_gpu:
+        host += returned - returned_there
+        _require(host, room.host, "host memory", "Raise Dask's memory limit, or add memory.")
+    else:
+        least += host
+    _require(least, limit, "memory", "Raise distgpu.memory-limit.", is_limit=True)
+    kind, cure = ("GPU", "use a larger GPU") if on_gpu else ("host", "raise Dask's memory limit")
+    _require(least + returned_there, room.device, f"{kind} memory", f"Free some, or {cure}.")
+    budget = min(limit, room.device - returned_there)
+
+    spare = room.host - host if on_gpu else budget - least
+    readers = int(min(costs.most_readers, 1 + spare / 4 / max(costs.reader, 1)))
+    keeps_results = not lazy or demand.work.needs_results or costs.results <= spare / 3
+    host += (readers - 1) * costs.reader + costs.results * (lazy and keeps_results)
+    beside = 0 if on_gpu else host
+    block, resident = _split(costs, budget - beside)
+
+    pinned = 0
+    if on_gpu and costs.is_repeated and demand.home is not Home.DEVICE:
+        # An array is locked where it lies, which takes no memory.
+        fitting = (room.host - host) / demand.copied_bytes if lazy else n_rows * demand.can_lock
+        pinned = int(min(n_rows - resident, fitting))
+        host += pinned * demand.copied_bytes * lazy
+    peak = costs.device(block, resident) + beside
+    sizes = peak, host - beside, least, min(budget - peak, room.host - host) / 3
+    return Plan(n_rows, block, resident, pinned, readers, keeps_results, *sizes)
+
+
+def _split(costs: "_Costs", budget: float) -> tuple[int, int]:
+    """The rows in a block, and how many stay on the device."""
+    n_rows, sizes = costs.n_rows, costs.block_sizes()
+    if costs.is_repeated:
+        for block in sizes:
+            if block * RESIDENT_BLOCKS >= sizes[0] and costs.device(block, n_rows) <= budget:
+                return block, n_rows
+    least = costs.device(sizes[-1], 0)
+    allowed = (budget + least) / 2 if costs.is_repeated else budget
+    short = [block for block in sizes if block * costs.loaded <= STREAMED_BYTES]
+    block = next((block for block in short if costs.device(block, 0) <= allowed), sizes[-1])
+    fitting = (budget - costs.device(block, 0)) // costs.kept if costs.is_repeated else 0
+    return block, int(min(n_rows, fitting // LEAST_BLOCK_ROWS * LEAST_BLOCK_ROWS))
+
+
+class _Costs:
+    """What the parts of one worker's job take, in bytes."""
+
+    def __init__(self, demand: Demand, device: Device, n_rows: int) -> None:
+        searching, work, footprint = demand.searching, demand.work, device.footprint
+        on_gpu = device.backend == "gpu"
+        self.n_rows, self.is_repeated, self._demand = n_rows, work.rounds > 1, demand
+        self._footprint = footprint
+        is_here = demand.home is (Home.DEVICE if on_gpu else Home.HOST)
+        self.loaded = 0 if is_here and demand.is_ready else demand.copied_bytes
+        self._held = self.loaded + footprint.prepared + WEIGHT_BYTES * demand.weighted
+        self.kept = self._held + footprint.tracked + NOTE_BYTES
+        self._result = sum(dtype.itemsize for dtype in work.results)
+        self.results, self.shared = n_rows * self._result, work.shared_bytes
+
+        # A pinned buffer is rounded up to a power of two.
+        staging = (
+            2 * min(demand.piece_rows, n_rows) * demand.copied_bytes * (on_gpu and not is_here)
+        )
+        self.reader = demand.read_overhead + staging
+        self.most_readers = min(device.readers, math.ceil(n_rows / demand.piece_rows) + 1)
+
+        sample = 2 * work.sample_rows * searching.width * searching.precision.dtype.itemsize
+        self._sampling = sample + footprint.working(work.sample_rows) + work.sample_bytes
+
+    def device(self, block: int, resident: int) -> int:
+        streamed = min(2 * block, self.n_rows - resident) * self._held
+        working = self._footprint.working(block) + 2 * block * self._result
+        modelling = working + self._demand.work.model_bytes
+        return resident * self.kept + streamed + max(modelling, self._sampling)
+
+    def block_sizes(self) -> list[int]:
+        """From the longest down. Powers of two tend to line up with the storage's chunks."""
+        flops = 2 * self._demand.searching.width * self._demand.work.vectors
+        longest = min(self.n_rows, max(LEAST_BLOCK_ROWS, int(BLOCK_FLOPS / flops)))
+        powers = range((longest - 1).bit_length() - 1, LEAST_BLOCK_ROWS.bit_length() - 2, -1)
+        return [longest, *(1 << power for power in powers)]
+
+
+def _require(need: int, room: float, memory: str, cure: str, is_limit: bool = False) -> None:
+    if need > room:
+        available = format_bytes(int(max(room, 0)))
+        shortage = f"the limit is {available}" if is_limit else f"only {available} is free"
+        # Rounded up, so that the size in the message is enough.
+        error = NoRoomError(
+            f"This job needs at least {format_bytes(math.ceil(need * 1.01))} of {memory} on a "
+            f"worker, even with its rows streamed, and {shortage}. {cure}"
+        )
+        error.is_final = is_limit
+        raise error

@@ -1,0 +1,91 @@
+"""The state of a job's loops, kept now and then so that a lost run goes on from there."""
+
+import time
+from collections.abc import Callable
+from operator import add
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from distgpu.backend.arrays import to_host
+from distgpu.backend.protocol import pulse
+from distgpu.runtime.peers import Peers
+from distgpu.runtime.shard import Shard
+
+State = TypeVar("State", bound=Any)
+
+Snapshot: TypeAlias = dict[str, dict[str, Any]]
+"""By the name of each running loop, its state's fields: NumPy arrays, numbers and None."""
+
+LEAST_SECONDS, BYTES_A_SECOND = 0.025, 2e8
+"""What a snapshot is taken to cost, until one has been timed."""
+
+
+class Keeper(Protocol):
+    """Whoever outlives an attempt at a job."""
+
+    checks_data: bool
+
+    @property
+    def share(self) -> float:
+        """Of the job's time, what snapshots may take."""
+
+    def recall(self, digest: int | None) -> Snapshot:
+        """The latest snapshot of a job on rows with this digest, or an empty one."""
+
+    def keep(self, snapshot: Snapshot) -> None: ...
+
+
+class Snapshots:
+    def __init__(self, shard: Shard, peers: Peers, keeper: Keeper) -> None:
+        self._shard, self._peers, self._keeper = shard, peers, keeper
+        self._recalled: Snapshot | None = None
+        self._running: dict[str, Any] = {}
+        self._started = self._last = time.monotonic()
+        self._seconds: float | None = None
+
+    def iterate(
+        self, kind: type[State], start: Callable[[], State], step: Callable[[State], State]
+    ) -> State:
+        name = kind.__name__
+        if fields := self._recall().pop(name, None):
+            asarray = self._shard.backend.asarray
+            state = kind(**_with_arrays(asarray, fields))
+        else:
+            state = start()
+        is_outermost = not self._running
+        while True:
+            pulse.get()()
+            self._running[name] = state
+            # A state that was only just recalled may lack the loops inside it.
+            if not fields and not self._peers.rank:
+                self._offer(self._started if state.done and is_outermost else self._last)
+            if state.done:
+                return self._running.pop(name)
+            state, fields = step(state), None
+
+    def _recall(self) -> Snapshot:
+        if self._recalled is None:
+            digest = None
+            if self._keeper.checks_data:
+                digest = self._peers.fold(self._shard.digest, add) % 2**64
+            self._recalled = dict(self._peers.once(lambda: self._keeper.recall(digest)))
+        return self._recalled
+
+    def _offer(self, since: float) -> None:
+        """Half of the share goes to the snapshots on the way, and half to the last."""
+        now = time.monotonic()
+        allowed = (now - since) * self._keeper.share / 2
+        if allowed < LEAST_SECONDS:
+            return
+        fields = (value for state in self._running.values() for value in state)
+        size = sum(getattr(value, "nbytes", 0) for value in fields)
+        if allowed >= (self._seconds or LEAST_SECONDS + size / BYTES_A_SECOND):
+            running = self._running.items()
+            self._keeper.keep({name: _with_arrays(to_host, s._asdict()) for name, s in running})
+            self._last = time.monotonic()
+            self._seconds = self._last - now
+
+
+def _with_arrays(move: Callable[[Any], Any], fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: move(value) if np.ndim(value) else value for name, value in fields.items()}

@@ -1,0 +1,31 @@
+"""Values as Dask's connections carry them, with large arrays never copied into a pickle."""
+
+import pickle
+from typing import Any
+
+import cloudpickle
+from distributed.protocol import to_serialize
+
+INLINE_BYTES = 1 << 16
+
+
+class PeerLostError(Exception):
+    """A worker that this attempt at a job needs is gone. The job goes on without it."""
+
+
+def pack(value: Any) -> list[Any]:
+    frames: list[Any] = []
+
+    def set_aside(buffer: pickle.PickleBuffer) -> bool:
+        if not (is_small := buffer.raw().nbytes < INLINE_BYTES):
+            frames.append(to_serialize(buffer.raw()))
+        return is_small
+
+    head = cloudpickle.dumps(value, protocol=5, buffer_callback=set_aside)
+    return [head if len(head) < INLINE_BYTES else to_serialize(head), *frames]
+
+
+def unpack(frames: list[Any]) -> Any:
+    # Within one process, Dask hands a message over as it is.
+    head, *buffers = (getattr(frame, "data", frame) for frame in frames)
+    return pickle.loads(head, buffers=buffers)
