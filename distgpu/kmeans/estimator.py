@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,9 +20,10 @@ from distgpu.backend.metrics import METRICS, Metric
 from distgpu.backend.precision import Precision, precision_for
 from distgpu.backend.protocol import Array
 from distgpu.kmeans.assignment import label_rows
-from distgpu.kmeans.lloyd import Options, fit_kmeans, score_kmeans
-from distgpu.kmeans.parameters import as_weights, check_parameters, options_for
-from distgpu.kmeans.work import TYPICAL_ROUNDS, fit_work, labelling_work
+from distgpu.kmeans.jobs import fit_job, labelling_job
+from distgpu.kmeans.lloyd import fit_kmeans, score_kmeans
+from distgpu.kmeans.parameters import check_parameters
+from distgpu.kmeans.work import label_types
 from distgpu.runtime.block import Block
 from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Input, as_input, is_dask
@@ -106,12 +108,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
         """Cluster the rows of `X`, an array, Dataset or path of shape (n, d)."""
-        rows, parameters = as_input(X, "X"), self.get_params(deep=False)
-        options = options_for(parameters, rows)
-        job = fit_job(rows, as_weights(sample_weight, rows), METRICS[self.metric], options)
+        parameters = self.get_params(deep=False)
+        job, options = fit_job(parameters, X, sample_weight)
         checkpoint = checkpoint_for(parameters.pop("checkpoint"), job, vars(options))
         fit, per_row = run(job, fit_kmeans, options, checkpoint=checkpoint)
-        self._check_columns(X, rows, reset=True)
+        self._check_columns(X, job.rows, reset=True)
         self.labels_, self.distances_ = per_row
         self.cluster_centers_, self.inertia_, self.cluster_sizes_, self.n_iter_, *_ = fit
         # Neither `set_params` nor a change to the file of given centres alters a fitted model.
@@ -123,8 +124,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def predict(self, X: Any) -> Any:
         """Each row's nearest centre."""
-        job = self._labelling(self._fitted_input(X))
-        return map_rows(job, label_rows, self.cluster_centers_)[0]
+        return map_rows(self.job_for_predict(X), label_rows, self.cluster_centers_)[0]
 
     def transform(self, X: Any) -> Any:
         """Each row's distance to each centre. For lazy input, a lazy Dask array."""
@@ -137,7 +137,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def score(self, X: Any, y: None = None, sample_weight: Any = None) -> float:
         """The inertia of `X` under these centres, negated so that higher is better."""
         rows = self._fitted_input(X)
-        job = self._labelling(rows, as_weights(sample_weight, rows))
+        job = labelling_job(rows, sample_weight, self._metric, self.cluster_centers_)
         return -run(job, score_kmeans, self.cluster_centers_)[0]
 
     def save(
@@ -164,7 +164,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         ) as writer:
             write_arrays(writer, arrays)
         if is_dask(self.labels_):
-            self._read_rows_from(read_result(path, storage_options=storage_options))
+            # Another save may be replacing this one already. The rows then stay as they are.
+            with suppress(ValueError, FileNotFoundError):
+                saved = read_result(path, storage_options=storage_options)
+                if saved.values == values:
+                    self._read_rows_from(saved)
 
     @classmethod
     def from_saved(cls, saved: "SavedResult") -> Self:
@@ -208,6 +212,24 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         """Raise ValueError now for a parameter that no data, or none so long, could make right."""
         check_parameters(self.get_params(deep=False), n_rows)
 
+    def job_for_fit(self, X: Any, sample_weight: Any = None) -> Job:
+        """What `fit` would run, for a memory plan."""
+        return fit_job(self.get_params(deep=False), X, sample_weight)[0]
+
+    def job_for_predict(self, X: Any) -> Job:
+        """What `predict` would run, for a memory plan."""
+        return labelling_job(self._fitted_input(X), None, self._metric, self.cluster_centers_)
+
+    def as_if_fitted(self, X: Any) -> Self:
+        """A model of the shapes and types that `fit` would give, in zeros that take no memory."""
+        rows, model = as_input(X, "X"), type(self)(**self.get_params(deep=False))
+        (n_rows, width), precision = rows.shape, precision_for(rows.dtype)
+        model._fitted_parameters, model.n_features_in_ = self.get_params(deep=False), width
+        model.cluster_centers_ = _zeros((self.n_clusters, width), precision.dtype)
+        model.cluster_sizes_ = _zeros((self.n_clusters,), np.dtype(np.int64))
+        model.labels_, model.distances_ = (_zeros((n_rows,), t) for t in label_types(precision))
+        return model
+
     def _check_columns(self, X: Any, rows: Input, reset: bool) -> None:
         named = X if hasattr(X, "columns") else rows.data
         validate_data(self, named, reset=reset, skip_check_array=True)
@@ -217,10 +239,6 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         rows = as_input(X, "X")
         self._check_columns(X, rows, reset=False)
         return rows
-
-    def _labelling(self, rows: Input, weights: Input | None = None) -> Job:
-        centres = self.cluster_centers_
-        return labelling_job(rows, weights, self._metric, len(centres), centres.dtype)
 
     def _warn_of_empty_clusters(self, precision: Precision) -> None:
         filled = np.count_nonzero(self.cluster_sizes_)
@@ -242,20 +260,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
 
-def fit_job(rows: Input, weights: Input | None, metric: Metric, options: Options) -> Job:
-    precision = precision_for(rows.dtype)
-    rounds = min(options.max_iter, TYPICAL_ROUNDS) * options.n_init
-    work = fit_work(rows.shape, precision, options.n_clusters, options.init, rounds)
-    return Job(rows, metric, precision, work, weights)
-
-
-def labelling_job(
-    rows: Input, weights: Input | None, metric: Metric, n_clusters: int, centre_type: np.dtype
-) -> Job:
-    precision = precision_for(rows.dtype, centre_type)
-    return Job(
-        rows, metric, precision, labelling_work(n_clusters, rows.shape[1], precision), weights
-    )
+def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def _to_centres(block: Block, centres: Array) -> tuple[Array]:
