@@ -1,11 +1,14 @@
 """The `distgpu` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from distgpu import __version__
+
+if TYPE_CHECKING:
+    from distgpu.workflow.steps import Workflow
 
 app = typer.Typer(
     add_completion=False,
@@ -13,6 +16,21 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,  # they can print local variables, which can hold credentials
 )
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A workflow, in YAML.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a value of the file, as in clusters.n_clusters=512. May be repeated.",
+    ),
+]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Use this Dask scheduler, not the file's cluster."),
+]
+Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and Dask's own log.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -33,32 +51,42 @@ def main(
 
 @app.command()
 def run(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A workflow, in YAML.")],
-    settings: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Change a value of the file, as in clusters.n_clusters=512. May be repeated.",
-        ),
-    ] = None,
-    scheduler: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Use this Dask scheduler, not the file's cluster."),
-    ] = None,
-    debug: Annotated[
-        bool, typer.Option("--debug", help="Show tracebacks and Dask's own log.")
-    ] = False,
+    file: File, settings: Settings = None, scheduler: Scheduler = None, debug: Debug = False
 ) -> None:
     """Check a workflow, run its steps, and save their results."""
     from distgpu.workflow.messages import plain_messages
 
-    with plain_messages(debug):
+    with plain_messages(debug, "Interrupted. Any finished steps are saved. Run again to resume."):
         from distgpu.workflow.display import choose_display
         from distgpu.workflow.execute import execute
-        from distgpu.workflow.overrides import parse_override
-        from distgpu.workflow.plan import read_workflow
         from distgpu.workflow.summary import summarize
 
-        workflow = read_workflow(file, dict(map(parse_override, settings or [])), scheduler)
-        typer.echo(summarize(execute(workflow, choose_display())))
+        typer.echo(summarize(execute(_read(file, settings, scheduler), choose_display())))
+
+
+@app.command()
+def plan(
+    file: File, settings: Settings = None, scheduler: Scheduler = None, debug: Debug = False
+) -> None:
+    """Show each step's memory plan, and run nothing."""
+    from distgpu.workflow.messages import plain_messages
+
+    with plain_messages(debug):
+        from distgpu.runtime.progress import listening
+        from distgpu.workflow.display import progress_lines
+        from distgpu.workflow.preview import preview_workflow
+        from distgpu.workflow.preview_text import describe_previews
+
+        # As a run does, it waits for memory that other jobs hold.
+        with progress_lines("plan") as show, listening(show):
+            previews = preview_workflow(_read(file, settings, scheduler))
+        typer.echo(describe_previews(previews))
+        if refused := [preview.name for preview in previews if preview.refusal]:
+            raise ValueError(f"There is too little memory for {', '.join(refused)}.")
+
+
+def _read(file: Path, settings: list[str] | None, scheduler: str | None) -> "Workflow":
+    from distgpu.workflow.overrides import parse_override
+    from distgpu.workflow.steps import read_workflow
+
+    return read_workflow(file, dict(map(parse_override, settings or [])), scheduler)

@@ -6,14 +6,18 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
+from distgpu.runtime.memory import NoRoomError
+
+_PLACED_ERRORS = (NoRoomError, ValueError, FileNotFoundError)
+
 
 @contextmanager
 def within(place: str) -> Iterator[None]:
     """Say in which part of the workflow bad input was met."""
     try:
         yield
-    except (ValueError, FileNotFoundError) as error:
-        kind = ValueError if isinstance(error, ValueError) else FileNotFoundError
+    except _PLACED_ERRORS as error:
+        kind = next(kind for kind in _PLACED_ERRORS if isinstance(error, kind))
         raise kind(f"{place}: {error}").with_traceback(error.__traceback__) from None
 
 

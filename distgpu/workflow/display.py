@@ -8,9 +8,11 @@ from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
 
 from distgpu.runtime.progress import Advanced, Event, Listener, Placed, SetBack
-from distgpu.workflow.execute import Display
+from distgpu.workflow.execute import Display, is_milestone
+from distgpu.workflow.messages import one_line
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -25,6 +27,8 @@ def progress_bar(console: Console, name: str) -> Iterator[Listener]:
     description = TextColumn("{task.description}", markup=False)
 
     def show(event: Event) -> None:
+        if is_milestone(event) and not isinstance(event, Placed):
+            console.print(Text(_describe(name, event)), soft_wrap=True)
         # Without a total the bar pulses, and `update` cannot take a total away.
         bar.tasks[0].total = event.total if isinstance(event, Advanced) else None
         done = event.done if isinstance(event, Advanced) else 0
@@ -42,7 +46,7 @@ def progress_lines(name: str, clock: Callable[[], float] = time.monotonic) -> It
 
     def show(event: Event) -> None:
         nonlocal last_line
-        if not isinstance(event, Advanced) or clock() - last_line >= SECONDS_BETWEEN_LINES:
+        if is_milestone(event) or clock() - last_line >= SECONDS_BETWEEN_LINES:
             last_line = clock()
             print(_describe(name, event), file=sys.stderr)
 
@@ -53,6 +57,6 @@ def _describe(name: str, event: Event) -> str:
     if isinstance(event, Placed):
         return f"{name}: running on {event.devices}"
     if isinstance(event, SetBack):
-        return f"{name}: going on from the last snapshot, because {event.reason}"
+        return f"{name}: going on from the last snapshot, because {one_line(event.reason)}"
     count = f" {event.done} of at most {event.total}" if event.total else ""
     return f"{name}: {event.stage}{count}"

@@ -1,15 +1,19 @@
 """Run a checked workflow."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from distgpu.runtime import progress
+from distgpu.workflow.checkpoints import remove_checkpoints
 from distgpu.workflow.checks import within
-from distgpu.workflow.inputs import Input
-from distgpu.workflow.plan import Step, Workflow
+from distgpu.workflow.inputs import opened
+from distgpu.workflow.preview import require_within_limit
+from distgpu.workflow.steps import Step, Workflow
+
+RESUMING = progress.Advanced("resuming from a checkpoint")
 
 Display: TypeAlias = Callable[[str], AbstractContextManager[progress.Listener | None]]
 """Given a step's name, shows its progress for the length of a `with` block."""
@@ -20,7 +24,12 @@ class Outcome:
     step: Step
     result: Any
     seconds: float
-    devices: str
+    milestones: list[progress.Event]
+
+
+def is_milestone(event: progress.Event) -> bool:
+    """Whether an event is still worth knowing once the next has come."""
+    return event == RESUMING or not isinstance(event, progress.Advanced)
 
 
 def _callers_listener(name: str) -> AbstractContextManager[progress.Listener | None]:
@@ -28,23 +37,26 @@ def _callers_listener(name: str) -> AbstractContextManager[progress.Listener | N
 
 
 def execute(workflow: Workflow, display: Display = _callers_listener) -> list[Outcome]:
-    with workflow.cluster.connect() if workflow.cluster else nullcontext():
-        return [_run_step(step, display) for step in workflow.steps]
+    outcomes: list[Outcome] = []
+    with workflow.connect():
+        require_within_limit(workflow.steps[1:])  # The first is planned at once anyway.
+        for step in workflow.steps:
+            results = {outcome.step.name: outcome.result for outcome in outcomes}
+            outcomes.append(_run_step(step, results, display))
+    # Not sooner, since a run that fails in a later step is run again from the first.
+    remove_checkpoints(step.checkpoints for step in workflow.steps)
+    return outcomes
 
 
-def _run_step(step: Step, display: Display) -> Outcome:
-    start, devices = time.perf_counter(), []
+def _run_step(step: Step, results: Mapping[str, Any], display: Display) -> Outcome:
+    start, milestones = time.perf_counter(), []
 
     def listen(event: progress.Event) -> None:
-        if isinstance(event, progress.Placed):
-            devices.append(event.devices)
+        if is_milestone(event):
+            milestones.append(event)
         if show:
             show(event)
 
     with within(f"step {step.name}"), display(step.name) as show, progress.listening(listen):
-        arguments = {
-            key: value.open() if isinstance(value, Input) else value
-            for key, value in step.arguments.items()
-        }
-        result = step.operation.run(arguments, step.target)
-    return Outcome(step, result, time.perf_counter() - start, "; ".join(dict.fromkeys(devices)))
+        result = step.operation.run(opened(step.arguments, results), step.target, step.checkpoints)
+    return Outcome(step, result, time.perf_counter() - start, milestones)

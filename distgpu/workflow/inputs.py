@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from distgpu.formats.location import Location
 from distgpu.formats.saved import read_result
 from distgpu.loading import load
@@ -13,53 +15,58 @@ from distgpu.runtime.dataset import Dataset, open
 from distgpu.runtime.inputs import as_input
 from distgpu.workflow.checks import quote, require_known
 from distgpu.workflow.places import read_place
+from distgpu.workflow.promised import PromisedRows
 
 
 class Promise(NamedTuple):
     """What is known of a step's result before the step has run."""
 
     target: Location
-    arrays: Mapping[str, int]
-    """Each array's number of dimensions."""
-    model_type: type | None
-    width: int | None
+    arrays: Mapping[str, np.ndarray]
+    """Zeros of each array's shape and type."""
+    model: Any = None
+    """A model of such zeros, if the step fits one."""
 
 
 @dataclass(frozen=True)
-class StoredArray:
+class Input:
+    stand_in: Any
+    """For checks and plans: the array or model, or until that exists one that is shaped like it."""
+
+    def open(self, results: Mapping[str, Any]) -> Any:
+        """The real one, given the results of the steps that have run."""
+        return self.stand_in
+
+
+@dataclass(frozen=True)
+class Stored(Input):
     location: Location
-    dataset: Dataset
-
-    @property
-    def width(self) -> int:
-        return self.dataset.shape[-1]
-
-    def open(self) -> Dataset:
-        return self.dataset
 
 
 @dataclass(frozen=True)
-class EarlierArray:
+class EarlierArray(Input):
     result: Location
     name: str
-    width: int | None
 
-    def open(self) -> Dataset:
+    def open(self, results: Mapping[str, Any]) -> Dataset:
         return saved_array(self.result, self.name)
 
 
 @dataclass(frozen=True)
-class Model:
-    location: Location
-    model_type: type
-    width: int | None
-    from_earlier_step: bool
+class EarlierModel(Input):
+    step: str
 
-    def open(self) -> Any:
-        return load(self.location.url, storage_options=self.location.options)
+    def open(self, results: Mapping[str, Any]) -> Any:
+        """Not the saved copy, which another run on the same output may have replaced."""
+        return results[self.step]
 
 
-Input = StoredArray | EarlierArray | Model
+def stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: v.stand_in if isinstance(v, Input) else v for key, v in arguments.items()}
+
+
+def opened(arguments: Mapping[str, Any], results: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: v.open(results) if isinstance(v, Input) else v for key, v in arguments.items()}
 
 
 def saved_array(result: Location, name: str) -> Dataset:
@@ -73,36 +80,36 @@ class Scope:
     folder: Path
     earlier: Mapping[str, Promise]
 
-    def array(self, value: object, ndim: int) -> StoredArray | EarlierArray:
+    def array(self, value: object, ndim: int) -> Input:
         if reference := self._reference(value):
             step, name = reference
+            target, arrays, _ = self.earlier[step]
             if not name:
-                choices = ", ".join(f"{value}.{array}" for array in step.arrays)
+                choices = ", ".join(f"{value}.{array}" for array in arrays)
                 raise ValueError(f"name one of that step's arrays: {choices}.")
-            require_known("array", name, step.arrays)
-            if step.arrays[name] != ndim:
-                raise ValueError(f"{value} has {step.arrays[name]} dimension(s), not {ndim}.")
-            return EarlierArray(step.target, name, step.width)
+            require_known("array", name, arrays)
+            if arrays[name].ndim != ndim:
+                raise ValueError(f"{value} has {arrays[name].ndim} dimension(s), not {ndim}.")
+            return EarlierArray(Dataset(PromisedRows(target, name, arrays[name])), target, name)
         location, options = read_place(value, self.folder, inspect.signature(open).parameters)
         dataset = open(location.url, storage_options=location.options, **options)
         as_input(dataset, str(location), ndim)
-        return StoredArray(location, dataset)
+        return Stored(dataset, location)
 
-    def model(self, value: object) -> Model:
+    def model(self, value: object) -> Input:
         if reference := self._reference(value):
             step, name = reference
-            if name or step.model_type is None:
+            if name or self.earlier[step].model is None:
                 raise ValueError(f"{quote(value)} is not a model. Name a step that fits one.")
-            return Model(step.target, step.model_type, step.width, from_earlier_step=True)
+            return EarlierModel(self.earlier[step].model, step)
         location, _ = read_place(value, self.folder)
-        model = load(location.url, storage_options=location.options)
-        return Model(location, type(model), model.n_features_in_, from_earlier_step=False)
+        return Stored(load(location.url, storage_options=location.options), location)
 
-    def _reference(self, value: object) -> tuple[Promise, str] | None:
+    def _reference(self, value: object) -> tuple[str, str] | None:
         if not (isinstance(value, str) and value.startswith("$")):
             return None
         if "/" in value:
             raise ValueError("$ starts a step's name. Environment variables are not expanded.")
         step, _, array = value[1:].partition(".")
         require_known("earlier step", step, self.earlier)
-        return self.earlier[step], array
+        return step, array

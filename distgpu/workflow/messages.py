@@ -1,18 +1,18 @@
-"""Errors and warnings as a command prints them: one line each."""
+"""Text as a command prints it: errors, warnings and figures, one line each."""
 
 import logging
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 FAILED, INTERRUPTED = 1, 130
 
 
 @contextmanager
-def plain_messages(debug: bool) -> Iterator[None]:
+def plain_messages(debug: bool, interrupted: str = "Interrupted.") -> Iterator[None]:
     """Set up this whole process for a command's output, and exit if the block fails."""
     # A batch system ends a job with SIGTERM. As an interrupt, it removes what is half written.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -26,7 +26,7 @@ def plain_messages(debug: bool) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print("Interrupted. Any finished steps are saved.", file=sys.stderr)
+        print(interrupted, file=sys.stderr)
         sys.exit(INTERRUPTED)
     except Exception as error:
         print(f"Error: {one_line(_explain(error))}", file=sys.stderr)
@@ -38,10 +38,16 @@ def one_line(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.splitlines()))
 
 
+def paragraph(title: str, lines: Iterable[tuple[str, str]]) -> str:
+    return "\n".join([title, *(f"  {label:<9} {one_line(text)}" for label, text in lines)])
+
+
 def _explain(error: Exception) -> str:
     from distgpu.backend.select import DeviceError
 
-    if isinstance(error, ValueError | OSError | ImportError | DeviceError):
+    is_explained = isinstance(error, ValueError | OSError | ImportError | DeviceError)
+    # The runtime gives up with a bare RuntimeError. A subclass, such as RecursionError, is a bug.
+    if (is_explained or type(error) is RuntimeError) and str(error):
         return str(error)
     return f"{type(error).__name__}: {error} (--debug shows the traceback)"
 

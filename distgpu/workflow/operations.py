@@ -11,9 +11,11 @@ from distgpu.formats.location import Location
 from distgpu.formats.saved import write_result
 from distgpu.kmeans.estimator import KMeans
 from distgpu.kmeans.parameters import SEEDINGS
+from distgpu.runtime.job import Job
 from distgpu.runtime.results import write_arrays
+from distgpu.workflow.checkpoints import FOLDER
 from distgpu.workflow.checks import require_keys, within
-from distgpu.workflow.inputs import Input, Promise, Scope, StoredArray, saved_array
+from distgpu.workflow.inputs import Input, Promise, Scope, saved_array
 
 STEP_KEYS = ("name", "run")
 ARRAY_DIMENSIONS = {"data": 2, "init": 2, "sample_weight": 1}
@@ -26,9 +28,12 @@ class Operation(Protocol):
         """The step's arguments, with an `Input` for each array or model."""
 
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
-        """What later steps may refer to."""
+        """What later steps may refer to. Each `Input` is given as its stand-in."""
 
-    def run(self, arguments: Mapping[str, Any], target: Location) -> Any:
+    def job(self, arguments: Mapping[str, Any]) -> Job:
+        """The job that `run` would start. Each `Input` is given as its stand-in."""
+
+    def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
         """Save the result, and return it in a form that needs no cluster."""
 
     def figures(self, result: Any) -> dict[str, str]:
@@ -40,31 +45,39 @@ class Fit:
     """Fit an estimator, and save it."""
 
     estimator: type
-    arrays: Mapping[str, int]
+    arrays: Collection[str]
     figures: Callable[[Any], dict[str, str]]
     words: Mapping[str, Collection[str]] = field(default_factory=dict)
     """For parameters that take either an array or a word, the words."""
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
+        if "checkpoint" in step:
+            raise ValueError(
+                "checkpoint is not a key of a step. Remove it: a workflow always keeps "
+                f"checkpoints, in {FOLDER} in its output."
+            )
         parameters = _method_parameters(self.estimator, "fit") | self._own_parameters()
         arguments = _read_arguments(step, parameters, scope, self.words)
-        data = arguments["data"]
-        n_rows = len(data.dataset) if isinstance(data, StoredArray) else None
-        self._construct(arguments).check_parameters(n_rows)
+        self._construct(arguments).check_parameters(len(arguments["data"].stand_in))
         return arguments
 
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
-        return Promise(target, self.arrays, self.estimator, arguments["data"].width)
+        model = self._construct(arguments).as_if_fitted(arguments["data"])
+        return Promise(target, {name: getattr(model, f"{name}_") for name in self.arrays}, model)
 
-    def run(self, arguments: Mapping[str, Any], target: Location) -> Any:
-        model, own = self._construct(arguments), self._own_parameters()
-        for_fit = {key: value for key, value in arguments.items() if key not in own}
-        model.fit(for_fit.pop("data"), **for_fit)
-        model.save(target.url, storage_options=target.options)
+    def job(self, arguments: Mapping[str, Any]) -> Job:
+        return _call(self._construct(arguments).job_for_fit, arguments, self._own_parameters())
+
+    def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
+        model = self._construct(arguments).set_params(checkpoint=checkpoints)
+        _call(model.fit, arguments, self._own_parameters())
+        model.set_params(checkpoint=None).save(target.url, storage_options=target.options)
         return model
 
     def _own_parameters(self) -> Parameters:
-        return dict(inspect.signature(self.estimator).parameters)
+        parameters = dict(inspect.signature(self.estimator).parameters)
+        del parameters["checkpoint"]
+        return parameters
 
     def _construct(self, arguments: Mapping[str, Any]) -> Any:
         own = self._own_parameters()
@@ -77,7 +90,6 @@ class Apply:
 
     method: str
     array: str
-    ndim: int
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
         if step.get("model") is None:
@@ -85,27 +97,40 @@ class Apply:
             require_keys(step, [*STEP_KEYS, "model", "data"], required=["model"])
         with within("model"):
             model = scope.model(step["model"])
-        parameters = _method_parameters(model.model_type, self.method)
+        parameters = _method_parameters(type(model.stand_in), self.method)
         rest = {key: value for key, value in step.items() if key != "model"}
         arguments = _read_arguments(rest, parameters, scope, words={})
-        if model.width != (width := arguments["data"].width):
-            raise ValueError(f"data has {width} columns, but the model takes {model.width}.")
+        width, fitted_width = arguments["data"].stand_in.shape[1], model.stand_in.n_features_in_
+        if width != fitted_width:
+            raise ValueError(f"data has {width} columns, but the model takes {fitted_width}.")
         return {"model": model, **arguments}
 
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
-        return Promise(target, {self.array: self.ndim}, model_type=None, width=None)
+        job = self.job(arguments)
+        row = np.zeros((), job.work.results[0])
+        return Promise(target, {self.array: np.broadcast_to(row, (job.rows.shape[0], *row.shape))})
 
-    def run(self, arguments: Mapping[str, Any], target: Location) -> Any:
-        rest = dict(arguments)
-        result = getattr(rest.pop("model"), self.method)(rest.pop("data"), **rest)
+    def job(self, arguments: Mapping[str, Any]) -> Job:
+        return _call(getattr(arguments["model"], f"job_for_{self.method}"), arguments, ["model"])
+
+    def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
+        result = _call(getattr(arguments["model"], self.method), arguments, ["model"])
         with write_result(
             target.url, self.method, {}, {}, storage_options=target.options
         ) as writer:
             write_arrays(writer, {self.array: result})
-        return saved_array(target, self.array).to_dask()
+        try:
+            return saved_array(target, self.array).to_dask()
+        except (ValueError, FileNotFoundError):  # Another run is replacing it already.
+            return result
 
     def figures(self, result: Any) -> dict[str, str]:
         return {"rows": f"{len(result):,}"}
+
+
+def _call(method: Callable[..., Any], arguments: Mapping[str, Any], omit: Collection[str]) -> Any:
+    rest = {key: value for key, value in arguments.items() if key not in omit}
+    return method(rest.pop("data"), **rest)
 
 
 def _method_parameters(model_type: type, method: str) -> Parameters:
@@ -152,9 +177,9 @@ def _kmeans_figures(model: KMeans) -> dict[str, str]:
 OPERATIONS: dict[str, Operation] = {
     "kmeans": Fit(
         KMeans,
-        arrays={"labels": 1, "distances": 1, "cluster_centers": 2, "cluster_sizes": 1},
+        arrays=("labels", "distances", "cluster_centers", "cluster_sizes"),
         figures=_kmeans_figures,
         words={"init": SEEDINGS},
     ),
-    "predict": Apply("predict", array="labels", ndim=1),
+    "predict": Apply("predict", array="labels"),
 }

@@ -1,20 +1,23 @@
 """The closing summary of a run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from distgpu.workflow.execute import Outcome
-from distgpu.workflow.messages import one_line
+from distgpu.runtime.progress import Placed, SetBack
+from distgpu.workflow.execute import RESUMING, Outcome
+from distgpu.workflow.messages import paragraph
 
 
 def summarize(outcomes: Iterable[Outcome]) -> str:
-    return "\n\n".join(map(_paragraph, outcomes))
+    return "\n\n".join(paragraph(outcome.step.name, _lines(outcome)) for outcome in outcomes)
 
 
-def _paragraph(outcome: Outcome) -> str:
-    figures = outcome.step.operation.figures(outcome.result) | {
-        "time": f"{outcome.seconds:,.1f} s",
-        "device": outcome.devices,
-        "saved in": str(outcome.step.target),
-    }
-    lines = (f"  {label:<9} {one_line(value)}" for label, value in figures.items())
-    return "\n".join([outcome.step.name, *lines])
+def _lines(outcome: Outcome) -> Iterator[tuple[str, str]]:
+    yield from outcome.step.operation.figures(outcome.result).items()
+    yield "time", f"{outcome.seconds:,.1f} s"
+    if RESUMING in outcome.milestones:
+        yield "resumed", "from an earlier run's checkpoint"
+    if reasons := [event.reason for event in outcome.milestones if isinstance(event, SetBack)]:
+        yield "setbacks", f"{len(reasons)}, {'the last ' * (len(reasons) > 1)}because {reasons[-1]}"
+    places = [event.devices for event in outcome.milestones if isinstance(event, Placed)]
+    yield "device", places[-1] + f" (at first {places[0]})" * (places[0] != places[-1])
+    yield "saved in", str(outcome.step.target)

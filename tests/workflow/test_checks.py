@@ -6,7 +6,7 @@ import pytest
 
 import distgpu
 from distgpu.runtime.local_cluster import ClusterChoice
-from distgpu.workflow.plan import read_workflow
+from distgpu.workflow.steps import read_workflow
 from tests.workflow.helpers import FIT, PREDICT, contents, write_array, write_workflow
 
 SECOND = FIT | {"name": "second"}
@@ -35,6 +35,8 @@ def refusal(tmp_path, rows, monkeypatch):
             "step second: unknown key 'n_cluster'. Did you mean n_clusters",
         ),
         (SECOND | {"y": "rows.zarr"}, "unknown key 'y'. Choose from: name, run, data,"),
+        (SECOND | {"checkpoint": "here"}, "checkpoint is not a key of a step"),
+        (SECOND | {"data": "$clusters.cluster_centers", "n_clusters": 4}, "more than the rows"),
         (SECOND | {"run": "k-means"}, "Did you mean kmeans?"),
         (SECOND | {"run": None}, "run to be one of kmeans, predict"),
         (SECOND | {"n_clusters": 0}, "n_clusters must be a whole number"),
@@ -115,6 +117,9 @@ def test_an_output_may_not_replace_an_input(refusal, tmp_path):
     assert "the model of step again" in refusal(FIT, PREDICT | {"model": "out/clusters"})
     assert "the data of step clusters" in refusal(FIT, output="rows.zarr")
     assert contents(tmp_path / "out") == ["clusters"]
+    kept = "out/.checkpoints/clusters/kept"
+    distgpu.load(tmp_path / "out/clusters").save(tmp_path / kept)
+    assert "the model of step again" in refusal(FIT, PREDICT | {"model": kept})
 
 
 @pytest.mark.parametrize(
@@ -146,6 +151,6 @@ def test_an_override_changes_one_step_and_not_the_callers_dict(tmp_path, rows):
         "output": tmp_path,
     }
     workflow = read_workflow(document, overrides, scheduler=None)
-    assert [len(step.arguments["data"].open()) for step in workflow.steps] == [600, 100]
+    assert [len(step.arguments["data"].stand_in) for step in workflow.steps] == [600, 100]
     assert workflow.cluster == ClusterChoice(workers=2)
     assert document == original

@@ -93,5 +93,6 @@ def test_ctrl_c_ends_the_run_and_its_cluster_quietly(tmp_path, rows):
             rest = process.communicate(timeout=120)[1]
         finally:
             process.kill()
-    assert (process.returncode, rest) == (130, "Interrupted. Any finished steps are saved.\n")
-    assert contents(tmp_path) == ["rows.zarr", "workflow.yaml"]
+    assert process.returncode == 130
+    assert rest == "Interrupted. Any finished steps are saved. Run again to resume.\n"
+    assert not (tmp_path / "out/clusters").exists()

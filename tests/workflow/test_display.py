@@ -1,10 +1,29 @@
 import io
+import logging
+import os
+import signal
+import warnings
 
+import pytest
 from rich.console import Console
 
-from distgpu.runtime.progress import Advanced, Placed
+from distgpu.runtime.memory import NoRoomError
+from distgpu.runtime.progress import Advanced, Placed, SetBack
 from distgpu.workflow.display import progress_bar, progress_lines
-from distgpu.workflow.messages import one_line
+from distgpu.workflow.execute import RESUMING, Outcome
+from distgpu.workflow.messages import one_line, plain_messages
+from distgpu.workflow.steps import read_workflow
+from distgpu.workflow.summary import summarize
+from tests.workflow.helpers import FIT, PREDICT, write_workflow
+
+TROUBLED = [
+    Placed("3 workers, CPU"),
+    RESUMING,
+    SetBack("worker a was lost"),
+    Placed("1 worker, CPU"),
+    SetBack("worker [/b] was lost"),
+    Placed("2 workers, CPU"),
+]
 
 
 def test_plain_lines_are_spaced_out(capsys):
@@ -27,6 +46,37 @@ def test_the_bar_shows_text_as_it_is():
         show(Advanced("rounds", 3, 10))
     assert "[/bold]: rounds 3 of at most 10" in screen.getvalue()
     assert "━" in screen.getvalue()
+
+
+def test_resuming_and_setbacks_are_never_skipped(capsys):
+    screen = io.StringIO()
+    console = Console(file=screen, force_terminal=True, width=100, _environ={"TERM": "xterm"})
+    for display in (progress_lines("a", clock=lambda: 0), progress_bar(console, "a")):
+        with display as show:
+            for event in TROUBLED:
+                show(event)
+    for text in (capsys.readouterr().err, screen.getvalue()):
+        assert "a: resuming from a checkpoint\n" in text
+        assert "a: going on from the last snapshot, because worker [/b] was lost\n" in text
+
+
+def test_the_summary_of_a_troubled_step(tmp_path, rows):
+    step = read_workflow(write_workflow(tmp_path, FIT, PREDICT), {}, None).steps[1]
+    assert summarize([Outcome(step, rows, 1, TROUBLED)]).splitlines()[3:6] == [
+        "  resumed   from an earlier run's checkpoint",
+        "  setbacks  2, the last because worker [/b] was lost",
+        "  device    2 workers, CPU (at first 3 workers, CPU)",
+    ]
+
+
+@pytest.mark.parametrize("kind", [NoRoomError, TimeoutError, ConnectionError, RuntimeError])
+def test_the_runtimes_errors_are_one_plain_line(kind, capsys, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(logging, "disable", lambda: None)
+    monkeypatch.setattr(os, "environ", {})
+    with warnings.catch_warnings(), pytest.raises(SystemExit, match="1"), plain_messages(False):
+        raise kind("It failed.\nRun it again.")
+    assert capsys.readouterr().err == "Error: It failed. Run it again.\n"
 
 
 def test_a_message_cannot_command_the_terminal():

@@ -76,7 +76,7 @@ def test_a_failed_step_leaves_only_the_finished_ones(tmp_path, rows):
     file = write_workflow(tmp_path, FIT, PREDICT | {"data": "gaps.zarr"})
     with pytest.raises(ValueError, match=r"step again: .*c/2/0"):
         distgpu.run(file)
-    assert contents(tmp_path / "out") == ["clusters"]
+    assert {*contents(tmp_path / "out")} - {".checkpoints"} == {"clusters"}
 
     filled = distgpu.run(file, overrides={"again.data.missing_chunks": "fill"})
     rows[200:300] = 0

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from distgpu.formats.location import Location
 from distgpu.formats.saved import check_target
 from distgpu.runtime.local_cluster import ClusterChoice
+from distgpu.workflow.checkpoints import checkpoint_folder
 from distgpu.workflow.checks import (
     describe,
     quote,
@@ -20,7 +22,7 @@ from distgpu.workflow.checks import (
     within,
 )
 from distgpu.workflow.document import read_document
-from distgpu.workflow.inputs import Model, Promise, Scope, StoredArray
+from distgpu.workflow.inputs import Promise, Scope, Stored, stand_ins
 from distgpu.workflow.operations import OPERATIONS, Operation
 from distgpu.workflow.overrides import with_override
 from distgpu.workflow.places import contains, read_path, read_place
@@ -36,12 +38,16 @@ class Step:
     operation: Operation
     arguments: Mapping[str, Any]
     target: Location
+    checkpoints: Location
 
 
 @dataclass(frozen=True)
 class Workflow:
     cluster: ClusterChoice | None
     steps: list[Step]
+
+    def connect(self) -> AbstractContextManager[None]:
+        return self.cluster.connect() if self.cluster else nullcontext()
 
 
 def read_workflow(
@@ -67,7 +73,9 @@ def read_workflow(
     steps = list(_read_steps(document["steps"], folder, output))
     for step in steps:
         with within(f"step {step.name}"):
-            _check_output(step.target, steps)
+            _require_apart(step.target, steps)
+            _require_apart(step.checkpoints, steps)
+            check_target(step.target.url, storage_options=step.target.options)
     return Workflow(cluster, steps)
 
 
@@ -109,8 +117,8 @@ def _read_steps(steps: list[Mapping[str, Any]], folder: Path, output: Location) 
             operation = OPERATIONS[kind]
             arguments = operation.check(step, Scope(folder, earlier))
         target = Location.of((output / name).url, output.options)  # follows a symbolic link
-        earlier[name] = operation.promise(arguments, target)
-        yield Step(name, operation, arguments, target)
+        earlier[name] = operation.promise(stand_ins(arguments), target)
+        yield Step(name, operation, arguments, target, checkpoint_folder(output, name))
 
 
 def _read_name(step: Mapping[str, Any], earlier: Mapping[str, Promise]) -> str:
@@ -125,16 +133,14 @@ def _read_name(step: Mapping[str, Any], earlier: Mapping[str, Promise]) -> str:
     return name
 
 
-def _check_output(target: Location, steps: list[Step]) -> None:
+def _require_apart(target: Location, steps: list[Step]) -> None:
     for reader in steps:
         for key, value in reader.arguments.items():
-            stored = isinstance(value, StoredArray) or (
-                isinstance(value, Model) and not value.from_earlier_step
-            )
-            if stored and (contains(target, value.location) or contains(value.location, target)):
+            if isinstance(value, Stored) and (
+                contains(target, value.location) or contains(value.location, target)
+            ):
                 raise ValueError(
                     f"writing {target} would change {value.location}, the {key} of step "
                     f"{reader.name}. Choose another name or output, or refer to an earlier step's "
                     "result with $."
                 )
-    check_target(target.url, storage_options=target.options)

@@ -1,0 +1,44 @@
+"""The memory plan of a workflow's steps, before any has run."""
+
+import math
+from typing import NamedTuple
+
+from distgpu.runtime import jobs
+from distgpu.runtime.job import Job
+from distgpu.runtime.memory import NoRoomError, Plan
+from distgpu.runtime.settings import memory_limit
+from distgpu.workflow.checks import within
+from distgpu.workflow.inputs import stand_ins
+from distgpu.workflow.steps import Step, Workflow
+
+
+class Preview(NamedTuple):
+    name: str
+    job: Job
+    plans: dict[str, tuple[str, Plan]]
+    """By worker, the name of its device and its plan."""
+    refusal: NoRoomError | None = None
+
+
+def preview_workflow(workflow: Workflow) -> list[Preview]:
+    with workflow.connect():
+        return list(map(_preview, workflow.steps))
+
+
+def require_within_limit(steps: list[Step]) -> None:
+    """Only the limit is judged now, since memory that is in use may be free by a step's turn."""
+    if memory_limit() == math.inf:
+        return
+    for name, _, _, refusal in map(_preview, steps):
+        if refusal and refusal.is_final:
+            with within(f"step {name}"):
+                raise refusal
+
+
+def _preview(step: Step) -> Preview:
+    with within(f"step {step.name}"):
+        job = step.operation.job(stand_ins(step.arguments))
+        try:
+            return Preview(step.name, job, jobs.preview(job))
+        except NoRoomError as refusal:
+            return Preview(step.name, job, {}, refusal)
