@@ -7,7 +7,8 @@ import cupy as cp
 
 import distgpu
 from benchmarks.inputs import make_rows
-from benchmarks.measure import best_time, check, chosen, header, milliseconds, row
+from benchmarks.measure import best_time, check, chosen
+from benchmarks.tables import header, milliseconds, row
 
 ROUNDS = 20
 

@@ -1,4 +1,4 @@
-"""What the GPU benchmarks share: timing, tables and a float64 check."""
+"""What the GPU benchmarks share: timing and a float64 check."""
 
 import argparse
 import re
@@ -25,20 +25,6 @@ def best_time(call: Callable[[], T], repeats: int = 200) -> tuple[float, T]:
         cp.cuda.runtime.deviceSynchronize()
         times.append(time.perf_counter() - start)
     return min(times[1:]), result
-
-
-def milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def header(*titles: str) -> None:
-    print()
-    row(*titles)
-    print("|" + "---|" * len(titles))
 
 
 def chosen(description: str | None, cases: Iterable[T]) -> Iterator[T]:

@@ -8,7 +8,8 @@ import numpy as np
 
 import distgpu
 from benchmarks.inputs import make_rows
-from benchmarks.measure import best_time, check, chosen, header, milliseconds, row
+from benchmarks.measure import best_time, check, chosen
+from benchmarks.tables import header, milliseconds, row
 from distgpu.backend.gpu.product import product
 from distgpu.backend.gpu.screen import PRODUCT_BYTES
 

@@ -5,7 +5,8 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks.measure import best_time, header, row
+from benchmarks.measure import best_time
+from benchmarks.tables import header, row
 
 # The rows come from the host, so that making them compiles nothing that the fit could reuse.
 FIT_TWICE = """

@@ -9,7 +9,8 @@ from distributed import Client
 
 import distgpu
 from benchmarks.inputs import make_rows
-from benchmarks.measure import best_time, header, milliseconds, row
+from benchmarks.measure import best_time
+from benchmarks.tables import header, milliseconds, row
 from distgpu.backend.select import get_backend
 from distgpu.runtime.local_cluster import local_cluster
 

@@ -1,6 +1,7 @@
 """Arrays on the host and on a GPU, for code that may run where CuPy is missing."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,12 @@ def pieces_of(start: int, stop: int, row_bytes: int) -> list[tuple[int, int]]:
     """Cut rows that are in memory into ranges for threads to copy."""
     step = max(1, PIECE_BYTES // row_bytes)
     return [(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+
+def copying(array: np.ndarray) -> tuple[list[tuple[int, int]], Callable[..., None]]:
+    """The pieces of an array in memory, and how to read one, as `Backend.fill` takes them."""
+    pieces = pieces_of(0, len(array), array.nbytes // len(array))
+    return pieces, lambda start, stop, out: np.copyto(out, array[start:stop])
 
 
 def reader_count() -> int:

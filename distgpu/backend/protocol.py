@@ -1,6 +1,7 @@
 """The block operations that a backend provides. The CPU's are the readable definitions."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import ModuleType
@@ -108,7 +109,9 @@ class Backend(Protocol):
     def settle(self) -> None:
         """Wait for the work that this thread has started."""
 
-    def fill(self, out: Array, pieces: Sequence[tuple[int, int]], read: Read, readers: int) -> None:
+    def fill(
+        self, out: Array, pieces: Sequence[tuple[int, int]], read: Read, readers: Executor
+    ) -> None:
         """Read consecutive ranges of rows, side by side, into `out`, once that has settled."""
 
     def pinned(self, array: np.ndarray) -> AbstractContextManager[bool]:

@@ -9,7 +9,7 @@ from distgpu.runtime.results import mapping_work
 
 TYPICAL_ROUNDS = 30
 CENTRE_COPIES = 10
-"""The given, the best, the last and the next centres, and the float64 steps of a division."""
+"""The given, the best, the last and the next centres, and the steps of an estimate."""
 CLUSTER_BYTES = 256
 """Sizes, weights, shifts and their ranks."""
 

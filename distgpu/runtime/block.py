@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Array, Backend, NonFiniteError, Rows
 from distgpu.runtime.inputs import Origin
+from distgpu.runtime.job import Job
 
 T = TypeVar("T")
 
@@ -20,6 +21,23 @@ class Block:
     weights: Array | None
     scratch: dict[str, Any] | None
     """What only saves time. None for a streamed block, whose memory the next one takes."""
+
+    @classmethod
+    def of(
+        cls,
+        job: Job,
+        backend: Backend,
+        origin: Origin,
+        values: Array,
+        weights: Array | None = None,
+        scratch: dict[str, Any] | None = None,
+    ) -> "Block":
+        try:
+            rows = backend.prepare(values, job.metric, job.precision)
+        except NonFiniteError:
+            origin.require_finite(backend, values)
+            raise
+        return cls(backend, job.metric, origin, rows, weights, scratch)
 
     @property
     def start(self) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, Literal
 
@@ -55,10 +56,11 @@ class Dataset:
         out = backend.xp.empty(self.shape, self.dtype)
         if out.size:
             backend.settle()
-            self.read_into(out, backend, reader_count())
+            with ThreadPoolExecutor(reader_count()) as readers:
+                self.read_into(out, backend, readers)
         return out
 
-    def read_into(self, out: Array, backend: Backend, readers: int) -> None:
+    def read_into(self, out: Array, backend: Backend, readers: Executor) -> None:
         pieces, context = self._source.pieces(self._rows.start, self._rows.stop), copy_context()
         backend.fill(out, pieces, lambda *piece: context.copy().run(self._read, *piece), readers)
 

@@ -1,41 +1,61 @@
 """Bring runs of an input's rows to a device."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
 
-from distgpu.backend.arrays import pieces_of
+from distgpu.backend.arrays import copying
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.select import get_backend
+from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Home, Input, load
+from distgpu.runtime.memory import Plan
 
 
 class Feed:
-    """Rows are numbered from the input's first. Those in `pinned` are read from storage once."""
+    """Rows that need no reading ahead: they are on the device, or are copied to it in one go."""
+
+    def __init__(self, source: Input, backend: Backend) -> None:
+        self._data, self._backend = source.data, backend
+
+    def load(self, rows: range) -> Array:
+        """Rows are numbered from the input's first."""
+        whole = len(rows) == len(self._data)
+        return load(self._data if whole else self._data[rows.start : rows.stop], self._backend)
+
+    def rereads(self, rows: range) -> bool:
+        """Whether these rows come from storage again each time."""
+        return False
+
+    def close(self) -> None:
+        pass
+
+
+class Stream(Feed):
+    """Rows that threads read or copy into buffers. Those in `pinned` are read from storage once."""
 
     def __init__(self, source: Input, backend: Backend, readers: int, pinned: range) -> None:
-        self._data, self._backend, self._readers = source.data, backend, readers
+        super().__init__(source, backend)
         self._is_lazy, self._pinned = source.home is Home.LAZY, pinned
         self._dtype = source.data.dtype if self._is_lazy else source.dtype
         self._copies: dict[range, tuple[np.ndarray, bool]] = {}
-        self._locks = ExitStack()
-        self._is_locked = bool(
-            pinned and source.can_lock and self._locks.enter_context(backend.pinned(source.data))
-        )
-        self.is_at_hand = source.home is Home.DEVICE or (backend.xp is np and not self._is_lazy)
-        """If so there is no read or copy to overlap with other work, and `fill` is not for use."""
-
-    def close(self) -> None:
-        self._locks.close()
-        self._copies.clear()
+        self._readers, self._locks = ThreadPoolExecutor(readers, "distgpu-read"), ExitStack()
+        self._can_lock = source.can_lock
+        self._is_locked = bool(pinned) and self._can_lock and self._lock(source.data)
 
     def load(self, rows: range) -> Array:
-        if not self._is_lazy:
-            whole = len(rows) == len(self._data)
-            return load(self._data if whole else self._data[rows.start : rows.stop], self._backend)
         out = self.buffer(len(rows))
         self._backend.settle()
         return self.fill(out, rows)
+
+    def rereads(self, rows: range) -> bool:
+        return self._is_lazy and rows not in self._copies
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self._locks.close()
+        self._copies.clear()
 
     def buffer(self, count: int) -> Array:
         return self._backend.xp.empty((count, *self._data.shape[1:]), self._dtype)
@@ -43,24 +63,34 @@ class Feed:
     def fill(self, buffer: Array, rows: range) -> Array:
         """May be called from another thread, once the buffer has settled."""
         out, part = buffer[: len(rows)], self._data[rows.start : rows.stop]
-        is_locked = self._is_locked
-        if self._is_lazy:
-            if rows.stop > self._pinned.stop or rows.start < self._pinned.start:
-                part.read_into(out, self._backend, self._readers)
-                return out
+        is_locked, is_pinned = (
+            self._is_locked,
+            rows.start in self._pinned and rows[-1] in self._pinned,
+        )
+        if is_pinned and not self._can_lock:
             if rows not in self._copies:
                 copy = np.empty(out.shape, out.dtype)
-                part.read_into(copy, get_backend("cpu"), self._readers)
-                self._copies[rows] = copy, self._locks.enter_context(self._backend.pinned(copy))
+                self._read(part, copy, get_backend("cpu"))
+                self._copies[rows] = copy, self._lock(copy)
             part, is_locked = self._copies[rows]
         if is_locked:
             self._backend.upload(out, part)
         else:
-            pieces = pieces_of(0, len(out), out.nbytes // len(out))
-            self._backend.fill(
-                out, pieces, lambda start, stop, to: np.copyto(to, part[start:stop]), self._readers
-            )
+            self._read(part, out, self._backend)
         return out
 
-    def rereads(self, rows: range) -> bool:
-        return self._is_lazy and rows not in self._copies
+    def _read(self, part: np.ndarray | Dataset, out: Array, backend: Backend) -> None:
+        if isinstance(part, Dataset):
+            part.read_into(out, backend, self._readers)
+        else:
+            backend.fill(out, *copying(part), self._readers)
+
+    def _lock(self, array: np.ndarray) -> bool:
+        return self._locks.enter_context(self._backend.pinned(array))
+
+
+def feed_for(source: Input, backend: Backend, plan: Plan, pinned: range = range(0)) -> Feed:
+    is_copied = source.home is Home.HOST and backend.xp is not np and source.data.ndim > 1
+    if source.home is Home.LAZY or (is_copied and (pinned or plan.block_rows < plan.rows)):
+        return Stream(source, backend, plan.readers, pinned)
+    return Feed(source, backend)

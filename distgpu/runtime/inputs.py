@@ -121,9 +121,13 @@ def stored_type(dtype: np.dtype) -> np.dtype:
 
 def load(values: Array, backend: Backend) -> Array:
     """Bring a NumPy or CuPy array to a backend's device, in its stored type."""
+    return backend.asarray(widened(values))
+
+
+def widened(values: Array) -> Array:
     if values.dtype in STORED_TYPES:
-        return backend.asarray(values)
-    return backend.asarray(values.astype(stored_type(values.dtype), order="C"))
+        return values
+    return values.astype(stored_type(values.dtype), order="C")
 
 
 def current_client() -> Any:

@@ -10,14 +10,15 @@ from distgpu.backend.protocol import Array
 from distgpu.backend.select import get_backend, resolve_backend
 from distgpu.runtime import progress
 from distgpu.runtime.alone import Outcome, run_alone
+from distgpu.runtime.block import Block
 from distgpu.runtime.columns import RowFunction
-from distgpu.runtime.inputs import Home, current_client, is_dask
+from distgpu.runtime.inputs import Home, current_client, is_dask, load
 from distgpu.runtime.job import Job
 from distgpu.runtime.keeper import JobKeeper
 from distgpu.runtime.memory import Plan
 from distgpu.runtime.placement import may_travel
 from distgpu.runtime.results import Holder, lazy_results, map_table
-from distgpu.runtime.room import plan_here
+from distgpu.runtime.room import plan_here, small_plan
 from distgpu.runtime.settings import backend_setting, memory_limit
 from distgpu.runtime.table import Algorithm
 
@@ -53,7 +54,22 @@ def checkpoint_for(folder: Any, job: Job, parameters: Mapping[str, Any]) -> "Che
 
 def map_rows(job: Job, function: RowFunction, model: Array) -> tuple[Any, ...]:
     """`function(block, model)` for all the rows."""
-    return run(job, map_table, function, model)[1]
+    return _map_at_once(job, function, model) or run(job, map_table, function, model)[1]
+
+
+def _map_at_once(job: Job, function: RowFunction, model: Array) -> tuple[Any, ...] | None:
+    """A small job on a GPU's own rows takes so little time that a table would add a sixth."""
+    rows = job.rows
+    if rows.home is not Home.DEVICE or backend_setting() == "cpu" or progress.listener.get():
+        return None
+    if not small_plan(job, "gpu", memory_limit()):
+        return None
+    backend = get_backend("gpu")
+    try:
+        block = Block.of(job, backend, rows.origin(), load(rows.data, backend))
+        return tuple(block.run(function, load(model, backend)))
+    except MemoryError:
+        return None
 
 
 def map_rows_lazily(job: Job, function: RowFunction, model: np.ndarray) -> tuple[Any, ...]:

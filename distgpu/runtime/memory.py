@@ -12,6 +12,8 @@ from distgpu.runtime.job import Job, Work
 LEAST_BLOCK_ROWS = 256
 STREAMED_BYTES = 256 << 20
 """A larger streamed block would only lengthen the wait for the first one."""
+STREAMING_SHARE = 0.75
+"""Of a small memory, most goes to long blocks, which saves more than a few resident rows."""
 BLOCK_FLOPS = 1e15
 """A GPU notices a stop between blocks, so one takes it a few seconds at most."""
 RESIDENT_BLOCKS = 16
@@ -37,6 +39,7 @@ class Demand(NamedTuple):
     is_ready: bool
     """Whether the rows are an array that a backend on its device can use as it is."""
     can_lock: bool
+    """Whether they can be pinned where they lie, with no copy."""
     weighted: bool
     piece_rows: int
     read_overhead: int
@@ -93,7 +96,7 @@ def make_plan(demand: Demand, device: Device, n_rows: int, limit: float) -> Plan
     """The fastest plan within a device's room and a limit."""
     costs, room, lazy = _Costs(demand, device, n_rows), device.room, demand.home is Home.LAZY
     on_gpu, least = device.backend == "gpu", costs.device(min(n_rows, LEAST_BLOCK_ROWS), 0)
-    returned = 0 if lazy else costs.results
+    returned = costs.results if not lazy or demand.work.needs_results else 0
     returned_there = returned * (not on_gpu or demand.home is Home.DEVICE)
     host = costs.shared + costs.reader
     if on_gpu:
@@ -108,17 +111,16 @@ def make_plan(demand: Demand, device: Device, n_rows: int, limit: float) -> Plan
 
     spare = room.host - host if on_gpu else budget - least
     readers = int(min(costs.most_readers, 1 + spare / 4 / max(costs.reader, 1)))
-    keeps_results = not lazy or demand.work.needs_results or costs.results <= spare / 3
-    host += (readers - 1) * costs.reader + costs.results * (lazy and keeps_results)
+    keeps_results = bool(returned) or costs.results <= spare / 3
+    host += (readers - 1) * costs.reader + costs.results * (keeps_results and not returned)
     beside = 0 if on_gpu else host
     block, resident = _split(costs, budget - beside)
 
     pinned = 0
     if on_gpu and costs.is_repeated and demand.home is not Home.DEVICE:
-        # An array is locked where it lies, which takes no memory.
-        fitting = (room.host - host) / demand.copied_bytes if lazy else n_rows * demand.can_lock
+        fitting = n_rows if demand.can_lock else (room.host - host) / demand.copied_bytes
         pinned = int(min(n_rows - resident, fitting))
-        host += pinned * demand.copied_bytes * lazy
+        host += 0 if demand.can_lock else pinned * demand.copied_bytes
     peak = costs.device(block, resident) + beside
     sizes = peak, host - beside, least, min(budget - peak, room.host - host) / 3
     return Plan(n_rows, block, resident, pinned, readers, keeps_results, *sizes)
@@ -132,7 +134,7 @@ def _split(costs: "_Costs", budget: float) -> tuple[int, int]:
             if block * RESIDENT_BLOCKS >= sizes[0] and costs.device(block, n_rows) <= budget:
                 return block, n_rows
     least = costs.device(sizes[-1], 0)
-    allowed = (budget + least) / 2 if costs.is_repeated else budget
+    allowed = least + (budget - least) * STREAMING_SHARE if costs.is_repeated else budget
     short = [block for block in sizes if block * costs.loaded <= STREAMED_BYTES]
     block = next((block for block in short if costs.device(block, 0) <= allowed), sizes[-1])
     fitting = (budget - costs.device(block, 0)) // costs.kept if costs.is_repeated else 0

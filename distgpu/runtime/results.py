@@ -3,6 +3,8 @@
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from itertools import starmap
 from operator import getitem
@@ -36,7 +38,8 @@ MODEL_COPIES = 3
 finished: dict[str, Sequence[np.ndarray]] = {}
 """By a shard's name, the results that a job left in this process for its chunks to pick up."""
 
-_one_at_a_time = threading.Lock()
+_turns = threading.Lock()
+_has_turn = ContextVar("has_turn", default=False)
 
 
 class Holder(NamedTuple):
@@ -131,12 +134,22 @@ def _chunk(recipe: _Recipe, model: np.ndarray, *given: Array) -> list[np.ndarray
         job = job._replace(rows=job.rows._replace(data=to_host(given[0])))
     else:
         job = job._replace(work=job.work._replace(needs_results=True))
-    # Each run may take all the memory that is free.
-    with _one_at_a_time, worker_threads():
+    with _taking_turns(), worker_threads():
         backend, keeper = resolve_backend(recipe.backend), JobKeeper(job.rows, None)
         outcome = run_alone(job, backend, recipe.limit, keeper, map_table, recipe.function, model)
     assert outcome.arrays is not None
     return list(map(to_host, outcome.arrays))
+
+
+@contextmanager
+def _taking_turns() -> Iterator[None]:
+    """Each run may take all the memory that is free. Its rows may be another's lazy results."""
+    with nullcontext() if _has_turn.get() else _turns:
+        token = _has_turn.set(True)
+        try:
+            yield
+        finally:
+            _has_turn.reset(token)
 
 
 def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:

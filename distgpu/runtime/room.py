@@ -1,6 +1,6 @@
 """How much memory this process can give a job."""
 
-from functools import lru_cache
+import math
 from typing import Any
 
 import psutil
@@ -18,6 +18,9 @@ WORKER_SHARE = 0.7
 """Of Dask's limit for a worker, which by default pauses at 0.8."""
 SMALL_BYTES = 256 << 20
 """A job this small is not worth the time that measuring takes."""
+KEPT_PLANS = 256
+
+_small_plans: dict[tuple[Any, ...], Plan | None] = {}
 
 
 def host_room(worker: Any = None) -> float:
@@ -52,24 +55,30 @@ def describe_device(backend: str, demand: Demand, room: Room) -> Device:
     return Device(backend, device.device_name(), device.footprint(demand.searching), readers, room)
 
 
+def small_plan(job: Job, backend: str, limit: float) -> Plan | None:
+    """The plan of a job on an array, if that takes too little memory to measure what is free."""
+    rows = job.rows
+    if rows.home is Home.LAZY or job.weights or limit <= SMALL_BYTES:
+        return None
+    key = backend, rows.home, rows.shape, rows.data.dtype, rows.is_ready, job.metric.name, job.work
+    if key not in _small_plans:
+        if len(_small_plans) > KEPT_PLANS:
+            _small_plans.clear()
+        plan = _plan(job, backend, Room(), math.inf)
+        results = plan.rows * sum(dtype.itemsize for dtype in job.work.results)
+        spare = SMALL_BYTES - plan.device_bytes - plan.host_bytes - results
+        _small_plans[key] = plan._replace(spare_bytes=spare) if spare > 0 else None
+    return _small_plans.get(key)
+
+
 def plan_here(job: Job, backend: str, limit: float) -> Plan:
     """The plan for a job that runs in this process alone."""
-    if job.work.shared_bytes:
-        job = job._replace(work=job.work._replace(shared_bytes=0))
-    demand, n_rows = Demand.of(job), job.rows.shape[0]
-    ample, size = _ample_plan(demand, backend, n_rows)
-    if size <= SMALL_BYTES < limit:
-        return ample
-    if backend == "gpu" and demand.home is Home.DEVICE:
-        room = Room(_gpu_room())
-    else:
-        room = measure_room(backend)
-    return make_plan(demand, describe_device(backend, demand, room), n_rows, limit)
+    if plan := small_plan(job, backend, limit):
+        return plan
+    on_device = backend == "gpu" and job.rows.home is Home.DEVICE
+    return _plan(job, backend, Room(_gpu_room()) if on_device else measure_room(backend), limit)
 
 
-@lru_cache(maxsize=256)
-def _ample_plan(demand: Demand, backend: str, n_rows: int) -> tuple[Plan, int]:
-    plan = make_plan(demand, describe_device(backend, demand, Room()), n_rows, Room().device)
-    results = n_rows * sum(dtype.itemsize for dtype in demand.work.results)
-    size = plan.device_bytes + plan.host_bytes + results
-    return plan._replace(spare_bytes=SMALL_BYTES - size), size
+def _plan(job: Job, backend: str, room: Room, limit: float) -> Plan:
+    demand = Demand.of(job._replace(work=job.work._replace(shared_bytes=0)))
+    return make_plan(demand, describe_device(backend, demand, room), job.rows.shape[0], limit)

@@ -8,10 +8,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from distgpu.backend.protocol import Array, Backend, NonFiniteError, pulse
+from distgpu.backend.protocol import Array, Backend, pulse
 from distgpu.runtime.block import Block
-from distgpu.runtime.feed import Feed
-from distgpu.runtime.inputs import Input, load
+from distgpu.runtime.feed import Stream, feed_for
+from distgpu.runtime.inputs import Input, widened
 from distgpu.runtime.job import Job
 from distgpu.runtime.memory import Plan
 
@@ -28,8 +28,8 @@ class Shard:
         """Each block's rows, counted from this shard's first."""
         self.resident: list[Block] = []
         pinned = range(plan.resident_rows, plan.resident_rows + plan.pinned_rows)
-        self._rows = Feed(job.rows, backend, plan.readers, pinned)
-        self._weights = job.weights and Feed(job.weights, backend, plan.readers, range(0))
+        self._rows = feed_for(job.rows, backend, plan, pinned)
+        self._weights = job.weights and feed_for(job.weights, backend, plan)
         self._digests: dict[range, int] = {}
         self._buffers: list[Array] = []
         self._reader: ThreadPoolExecutor | None = None
@@ -38,6 +38,8 @@ class Shard:
         if self._reader:
             self._reader.shutdown(cancel_futures=True)
         self._rows.close()
+        if self._weights:
+            self._weights.close()
         self.resident.clear()
         self._buffers.clear()
 
@@ -48,7 +50,7 @@ class Shard:
             if span.start < self.plan.resident_rows:
                 self.resident.append(self._block(span, self._rows.load(span), stays=True))
         streamed = self.spans[len(self.resident) :]
-        overlaps = len(self.spans) > 1 and not self._rows.is_at_hand
+        overlaps = len(self.spans) > 1 and isinstance(self._rows, Stream)
         coming = self._read_ahead(streamed, 0) if overlaps else None
         for block in self.resident:
             go_on()
@@ -74,8 +76,9 @@ class Shard:
     def _read_ahead(self, spans: list[range], index: int) -> Future[Array] | None:
         if index == len(spans):
             return None
+        assert isinstance(self._rows, Stream)
         if self._reader is None:
-            self._reader = ThreadPoolExecutor(1, "distgpu-read")
+            self._reader = ThreadPoolExecutor(1, "distgpu-ahead")
             self._buffers = [
                 self._rows.buffer(max(map(len, spans[odd::2]), default=0)) for odd in (0, 1)
             ]
@@ -85,22 +88,16 @@ class Shard:
 
     def _block(self, span: range, values: Array, stays: bool) -> Block:
         job, origin = self.job, self.job.rows.origin(span.start)
-        values, weights = load(values, self.backend), self._load_weights(span)
+        values, weights = widened(values), self._load_weights(span)
         is_reread = not stays and job.work.rounds > 1 and self._rows.rereads(span)
         if is_reread or (self._digesting and span not in self._digests):
             self._record(span, values, weights)
-        try:
-            rows = self.backend.prepare(values, job.metric, job.precision)
-        except NonFiniteError:
-            origin.require_finite(self.backend, values)
-            raise
-        return Block(self.backend, job.metric, origin, rows, weights, {} if stays else None)
+        return Block.of(job, self.backend, origin, values, weights, {} if stays else None)
 
     def _load_weights(self, span: range) -> Array | None:
         if self._weights is None or self.job.weights is None:
             return None
-        origin, weights = self.job.weights.origin(span.start), self._weights.load(span)
-        weights = load(weights, self.backend)
+        origin, weights = self.job.weights.origin(span.start), widened(self._weights.load(span))
         weights = weights if weights.itemsize >= 4 else weights.astype(np.float32)
         origin.require_finite(self.backend, weights)
         if weights.min() < 0:

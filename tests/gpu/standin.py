@@ -33,6 +33,7 @@ def import_backend():
                 free=lambda pointer: None,
                 memGetInfo=lambda: (1 << 34, 1 << 34),
             ),
+            PinnedMemoryPool=mock.Mock,
             get_allocator=lambda: None,
             get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
         )

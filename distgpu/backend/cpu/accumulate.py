@@ -116,11 +116,22 @@ def accumulate(
     side_by_side(add, list(pairwise([*cuts, len(listed)])))
 
 
+@compiled
+def _divide(out: np.ndarray, sums: np.ndarray, divisors: np.ndarray, units: np.ndarray) -> None:
+    mean = np.empty(out.shape[1])
+    for label in range(len(out)):
+        mean[:], divisor = 0, divisors[label] if divisors[label] > 0 else 1.0
+        for limb in range(len(sums)):
+            for column in range(len(mean)):
+                mean[column] += sums[limb, label, column] / divisor * units[limb, column]
+        for column in range(len(mean)):
+            out[label, column] = mean[column]
+
+
 def divide(
     sums: np.ndarray, divisors: np.ndarray, units: np.ndarray, precision: Precision
 ) -> np.ndarray:
     """Dividing limb by limb makes the mean of equal rows exactly that row."""
-    means, divisors = np.zeros(sums.shape[1:]), np.where(divisors > 0, divisors, 1).reshape(-1, 1)
-    for limb, unit in zip(sums, units, strict=True):
-        means += limb / divisors * unit
-    return means.astype(precision.dtype, copy=False)
+    out = np.empty(sums.shape[1:], precision.dtype)
+    _divide(out, sums, divisors.astype(float).ravel(), units)
+    return out

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -63,12 +63,11 @@ def pinned(array: np.ndarray) -> AbstractContextManager[bool]:
     return nullcontext(True)
 
 
-def fill(out: np.ndarray, pieces: Sequence[tuple[int, int]], read: Read, readers: int) -> None:
+def fill(out: np.ndarray, pieces: Sequence[tuple[int, int]], read: Read, readers: Executor) -> None:
     def copy(start: int, stop: int) -> None:
         read(start, stop, out[start - pieces[0][0] : stop - pieces[0][0]])
 
-    with ThreadPoolExecutor(readers) as pool:
-        list(pool.map(copy, *zip(*pieces, strict=True)))
+    list(readers.map(copy, *zip(*pieces, strict=True)))
 
 
 def rehearse(rows: Rows, metric: Metric, n_centres: int) -> None:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import cupy as cp
 
+from distgpu.backend.gpu.transfer import downloads
+
 OLDEST_ARCHITECTURE = 80
 
 
@@ -70,7 +72,7 @@ def _rmm_pool_bytes() -> int:
 def release_memory() -> None:
     if pool := _cupy_pool():
         pool.free_all_blocks()
-    cp.get_default_pinned_memory_pool().free_all_blocks()
+    downloads.free_all_blocks()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

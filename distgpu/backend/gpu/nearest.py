@@ -28,9 +28,9 @@ def nearest(rows: Rows, centres: Rows, metric: Metric, method: str) -> tuple[Arr
         counters = new_counters()
         x, y = sketch_bytes(rows, centres, tiles, metric)
     else:
-        frame, counters = find_frame(centres), new_counters()
+        frame, counters = find_frame(centres)
         # Moving the rows would change which product is largest.
-        row_frame = find_frame(rows, centred=False) if metric.product else frame
+        row_frame = find_frame(rows, centred=False)[0] if metric.product else frame
         x, y = sketch(rows, centres, (row_frame, frame), counters, tiles, metric)
 
     split = method == "split" or (method == "auto" and split_is_faster(count, y.length, width))

@@ -27,6 +27,7 @@ CENTRE_EDGE = tl.constexpr(16)
 REACH, DOUBT = tl.constexpr(3), tl.constexpr(4)
 # The counters of one search.
 FAILED, UNPROVEN, HOPEFUL, CONTESTED, STALE = map(tl.constexpr, range(5))
+COUNTERS = tl.constexpr(8)
 
 SAMPLE_ROWS = tl.constexpr(32)
 TYPICAL = tl.constexpr(8.0)
@@ -50,7 +51,7 @@ _ABSENT = Sketch(None, None, 0)
 
 
 def new_counters() -> Array:
-    return cp.zeros(5, np.int64)
+    return cp.zeros(COUNTERS.value, np.int64)
 
 
 def require_finite(counters: Array) -> None:
@@ -103,6 +104,7 @@ def _spreads(
 @Kernel
 def _find_frame(
     frame: tl.tensor,
+    counters: tl.tensor,
     values: tl.tensor,
     units: tl.tensor,
     count: tl.tensor,
@@ -110,6 +112,7 @@ def _find_frame(
     CENTRED: tl.constexpr,
 ) -> None:
     """A trimmed mean and a median spread of a few rows, which outliers cannot move."""
+    tl.store(counters + tl.arange(0, COUNTERS), 0)
     ids = tl.arange(0, SAMPLE_ROWS).to(tl.int64) * count // SAMPLE_ROWS
     shares = tl.full(ids.shape, CENTRED / SAMPLE_ROWS, FORM.real)
     spreads = _spreads(frame, values, units, ids, shares, FORM)
@@ -253,12 +256,18 @@ def _round(
             )
 
 
-def find_frame(rows: Rows, centred: bool = True) -> Array:
-    """A scale, a limit and an origin. They decide how much is proven, never what is found."""
-    form = form_of(rows)
-    frame = cp.empty(form.width + 2, rows.precision.dtype)
-    _find_frame(1, frame, rows.values, rows.units, len(rows.values), FORM=form, CENTRED=centred)
-    return frame
+def find_frame(rows: Rows, centred: bool = True) -> tuple[Array, Array]:
+    """A scale, a limit and an origin. They decide how much is proven, never what is found.
+
+    With them come new counters, since a small call cannot afford a launch to clear those.
+    """
+    form, values = form_of(rows), rows.values
+    frame, counters = (
+        cp.empty(form.width + 2, rows.precision.dtype),
+        cp.empty(COUNTERS.value, np.int64),
+    )
+    _find_frame(1, frame, counters, values, rows.units, len(values), FORM=form, CENTRED=centred)
+    return frame, counters
 
 
 def sketch(

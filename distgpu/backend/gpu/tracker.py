@@ -52,7 +52,7 @@ class Tracker:
         count, width = rows.values.shape
         self.rows, self.metric, self.skips_rows = rows, metric, skips_rows
         self.tiles = tiles_for(current_card().architecture, width, False)
-        self.frame, counters = find_frame(rows), new_counters()
+        self.frame, counters = find_frame(rows)
         self.sketch = sketch(rows, None, (self.frame, None), counters, self.tiles, metric)[0]
         self.shortlists = n_centres >= SHORTLIST_CENTRES
         if skips_rows:

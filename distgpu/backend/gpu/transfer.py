@@ -1,15 +1,21 @@
 """Move arrays between the host and the GPU, through pinned memory where they are large."""
 
+import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import cupy as cp
 import numpy as np
 
-from distgpu.backend.arrays import PIECE_BYTES, pieces_of, reader_count
+from distgpu.backend.arrays import PIECE_BYTES, copying, reader_count
 from distgpu.backend.protocol import Array, Read
+
+downloads = cp.cuda.PinnedMemoryPool()
+"""Apart from the small buffers of reading, which are worth keeping between jobs."""
+
+_streams = threading.local()
 
 
 def asarray(array: Any) -> Array:
@@ -17,24 +23,22 @@ def asarray(array: Any) -> Array:
         return cp.asarray(array, order="C")
     out = cp.empty(array.shape, array.dtype)
     settle()
-    fill(
-        out,
-        pieces_of(0, len(array), array[0].nbytes),
-        lambda start, stop, staging: np.copyto(staging, array[start:stop]),
-        reader_count(),
-    )
+    with ThreadPoolExecutor(reader_count()) as readers:
+        fill(out, *copying(array), readers)
     return out
 
 
 def download(array: Array) -> np.ndarray:
-    return array.get(out=_pinned_like(array, array.nbytes))
+    return array.get(
+        out=np.ndarray(array.shape, array.dtype, downloads.malloc(max(array.nbytes, 1)))
+    )
 
 
 def settle() -> None:
     cp.cuda.get_current_stream().synchronize()
 
 
-def fill(out: Array, pieces: Sequence[tuple[int, int]], read: Read, readers: int) -> None:
+def fill(out: Array, pieces: Sequence[tuple[int, int]], read: Read, readers: Executor) -> None:
     """Each thread reads into pinned memory and copies on its own stream, so the two overlap."""
     first = pieces[0][0]
     largest = max(stop - start for start, stop in pieces) * (out.nbytes // len(out))
@@ -42,17 +46,17 @@ def fill(out: Array, pieces: Sequence[tuple[int, int]], read: Read, readers: int
     def copy(start: int, stop: int) -> None:
         target = out[start - first : stop - first]
         with out.device:
-            staging = _pinned_like(target, largest)
+            staging = np.ndarray(target.shape, out.dtype, cp.cuda.alloc_pinned_memory(largest))
         read(start, stop, staging)
         upload(target, staging)
 
-    with ThreadPoolExecutor(readers) as pool:
-        list(pool.map(copy, *zip(*pieces, strict=True)))
+    list(readers.map(copy, *zip(*pieces, strict=True)))
 
 
 def upload(out: Array, array: np.ndarray) -> None:
-    with out.device:
-        stream = cp.cuda.Stream(non_blocking=True)
+    with out.device as device:
+        if (stream := vars(_streams).get(key := str(device.id))) is None:
+            stream = vars(_streams)[key] = cp.cuda.Stream(non_blocking=True)
         out.data.copy_from_host_async(array.ctypes.data, array.nbytes, stream)
         stream.synchronize()
 
@@ -71,7 +75,3 @@ def pinned(array: np.ndarray) -> Iterator[bool]:
     finally:
         if is_locked:
             runtime.hostUnregister(array.ctypes.data)
-
-
-def _pinned_like(array: Array, size: int) -> np.ndarray:
-    return np.ndarray(array.shape, array.dtype, cp.cuda.alloc_pinned_memory(max(size, 1)))

@@ -1,0 +1,45 @@
+"""K-means on rows that a GPU cannot hold: python -m benchmarks.streaming"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import cupy as cp
+import dask.config
+import numpy as np
+import zarr
+
+import distgpu
+from benchmarks.inputs import make_rows
+from benchmarks.measure import best_time
+from benchmarks.tables import header, megabytes, milliseconds, row
+
+ROWS, WIDTH, CLUSTERS, ROUNDS, LIMIT = 10_000_000, 128, 16_384, 20, "2GB"
+
+
+def measure(name: str, rows: Any, model: distgpu.KMeans, expected: np.ndarray) -> None:
+    pool = cp.cuda.MemoryPool()
+    with cp.cuda.using_allocator(pool.malloc), dask.config.set({"distgpu.memory-limit": LIMIT}):
+        seconds, _ = best_time(lambda: model.fit(rows), 2)
+    assert (np.asarray(model.labels_) == expected).all()
+    row(name, milliseconds(seconds), milliseconds(seconds / ROUNDS), megabytes(pool.total_bytes()))
+
+
+def main() -> None:
+    on_device = make_rows("float32", ROWS, WIDTH)
+    rows = on_device.get()
+    model = distgpu.KMeans(CLUSTERS, init=rows[:CLUSTERS], max_iter=ROUNDS, tol=0)
+    expected = model.fit(on_device).labels_.get()
+    del on_device
+    header(f"Rows, under a limit of {LIMIT}", "Whole fit", f"Over {ROUNDS} rounds", "GPU memory")
+    measure("NumPy array", rows, model, expected)
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := Path(folder, "x.npy"), rows)
+        measure("Memory map", np.load(path, mmap_mode="r"), model, expected)
+        path = Path(folder, "x.zarr")
+        zarr.create_array(path, data=rows, chunks=(65_536, WIDTH), compressors=None)
+        measure("Raw Zarr", path, model, expected)
+
+
+if __name__ == "__main__":
+    main()
