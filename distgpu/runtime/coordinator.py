@@ -1,8 +1,10 @@
 """Run a job on a cluster: plan, attempt, and after any loss plan again from the last snapshot."""
 
+import math
 import random
 import time
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from distributed import Client, futures_of
 from distgpu.backend.arrays import to_host
 from distgpu.runtime import progress
 from distgpu.runtime.alone import OUT_OF_MEMORY, Outcome, shrunk
-from distgpu.runtime.attempt import Attempt, Question, WorkerLostError
+from distgpu.runtime.attempt import BYTES_A_TIMEOUT, Attempt, Question, WorkerLostError
 from distgpu.runtime.dask_rows import as_source
 from distgpu.runtime.desk import CrowdedError
 from distgpu.runtime.inputs import Home, Input
@@ -74,7 +76,7 @@ class _Coordinator:
 
     def run(self, keeper: JobKeeper, call: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]] | None:
         awaited: set[str] | None = None
-        while shares := self.place(awaited):
+        while shares := self.place(awaited, keeper.last_setback):
             progress.report(progress.Placed(describe(shares)))
             awaited = set(shares)
             try:
@@ -86,8 +88,10 @@ class _Coordinator:
                 keeper.set_back(str(error))
             except _FullError as error:
                 (worker,) = error.args
-                self._roster.ceilings[worker] = shrunk(shares[worker].plan)
-                keeper.set_back(OUT_OF_MEMORY)
+                ceilings, lower = self._roster.ceilings, shrunk(shares[worker].plan)
+                # Each of many workers may need its turn, so only one that cannot shrink counts.
+                keeper.set_back(OUT_OF_MEMORY, counts=lower >= ceilings.get(worker, math.inf))
+                ceilings[worker] = lower
             except OutgrownError as outgrown:
                 self._job = self._job._replace(work=outgrown.work)
                 self._demand = self._demand._replace(work=outgrown.work)
@@ -98,11 +102,11 @@ class _Coordinator:
                 awaited.update(*regroup.args)
         return None
 
-    def place(self, awaited: set[str] | None) -> dict[str, Share]:
+    def place(self, awaited: set[str] | None, last_loss: str = "") -> dict[str, Share]:
         while True:
             for name, array in self.held.items():
                 self._watch.finish(array, name)
-            workers = self._roster.survey(self._demand, awaited)
+            workers = self._roster.survey(self._demand, awaited, last_loss)
             if not travels(self._job, workers):
                 return {}
             try:
@@ -117,19 +121,19 @@ class _Coordinator:
         self, shares: dict[str, Share], keeper: JobKeeper, call: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         job, workers, outcomes = self._job, list(shares), {}
-        sent = job.rows.data.nbytes if job.rows.home is Home.HOST else 0
+        returned = job.rows.shape[0] * sum(dtype.itemsize for dtype in job.work.results)
+        most_bytes = returned * (job.rows.home is Home.HOST) + job.work.model_bytes / 16
+        fetch_seconds = self._watch.timeout * (1 + self._demand.read_overhead / BYTES_A_TIMEOUT)
         started = ready = time.monotonic()
-        with Attempt(self._watch, workers, sent + job.work.model_bytes / 16) as attempt:
+        with Attempt(self._watch, workers, most_bytes) as attempt:
             attempt.start()
             for question in attempt.questions():
                 match question:
                     case Question(worker, "orders", ()):
                         rows, device, plan = shares[worker]
                         first = call if worker == workers[0] else None
-                        part, n_rows = job.part(rows), job.rows.shape[0]
-                        orders = Orders(
-                            part, n_rows, device.backend, plan, workers, keeper.share, first
-                        )
+                        own = job.part(rows), job.rows.shape[0], device.backend, plan
+                        orders = Orders(*own, workers, keeper.share, fetch_seconds, first)
                         attempt.answer(worker, orders)
                     case Question(worker, "recall", (digest,)):
                         attempt.answer(worker, keeper.recall(digest))
@@ -141,7 +145,8 @@ class _Coordinator:
                         )
                         attempt.answer(worker, None)
                     case Question(worker, "failed", (error, is_full)):
-                        raise _FullError(worker) if is_full else error
+                        # The error itself would make a cycle, which would hold the job's results.
+                        raise _FullError(worker) if is_full else copy(error)
                     case Question(worker, "done", fields):
                         outcomes[worker] = Outcome(*fields)
                 if len(outcomes) == len(workers):
@@ -171,14 +176,22 @@ class _Coordinator:
         if not all(share.plan.keeps_results for share in shares.values()):
             return lazy_results(job, function, model, [Holder(range(job.rows.shape[0]))], held)
         results = lazy_results(job, function, model, holders, held)
+        pinned = _pinned_keys(results)
         # The tasks stay until Dask has what they computed.
         results = tuple(self._watch.client.persist(list(results), optimize_graph=False))
         try:
             for _ in attempt.questions(until=self._watch.settling(results)):
                 pass
             self._watch.require_computed(results, self._job.rows.name)
+            self._watch.unpin(pinned)
         except BaseException:
             for future in futures_of(results):
                 future.release()
             raise
         return results
+
+
+def _pinned_keys(arrays: tuple[Any, ...]) -> set[Any]:
+    layers = (layer for array in arrays for layer in array.dask.layers.values())
+    pinned = (layer for layer in layers if callable((layer.annotations or {}).get("workers")))
+    return {key for layer in pinned for key in layer}

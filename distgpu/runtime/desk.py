@@ -3,13 +3,13 @@
 import asyncio
 import socket
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from operator import sub
 from typing import Any, NamedTuple
 
 from distributed import Worker
+from distributed.core import Status
 
 from distgpu.backend.protocol import cpu_threads
 from distgpu.backend.select import get_backend, resolve_backend
@@ -36,12 +36,15 @@ class Description(NamedTuple):
     """Whether other jobs are running here, which will give their memory back."""
 
 
-async def describe_worker(setting: str, demand: Demand, dask_worker: Worker) -> list[Description]:
-    """Open this worker's desk, and say what it could give a job."""
+async def describe_worker(
+    setting: str, demand: Demand, stall: float, dask_worker: Worker
+) -> list[Description | str]:
+    """Open this worker's desk, and say what it could give a job, or why it can give nothing."""
     if "distgpu" not in dask_worker.extensions:
         dask_worker.extensions["distgpu"] = Desk(dask_worker)
+    desk = dask_worker.extensions["distgpu"]
     # The first call imports the backend and starts the device, which takes seconds.
-    return [await asyncio.to_thread(dask_worker.extensions["distgpu"].describe, setting, demand)]
+    return [desk.obstacle(stall) or await asyncio.to_thread(desk.describe, setting, demand)]
 
 
 class Desk:
@@ -59,12 +62,21 @@ class Desk:
             "distgpu_stop": self._stop,
         }
 
+    def obstacle(self, stall: float) -> str:
+        if self.worker.status is not Status.running:
+            return f"is {self.worker.status.name.replace('_', ' ')}"
+        if any(member.idle_seconds > stall for member in list(self._members.values())):
+            return f"has got nothing done for over {stall:g} s"
+        return ""
+
     def describe(self, setting: str, demand: Demand) -> Description:
         backend, threads = resolve_backend(setting), self.worker.state.nthreads
         cpu_threads.set(threads)
-        device = describe_device(backend, demand, self._room(backend))
+        with self._promising:
+            room, is_shared = self._room(backend), bool(self._promised)
+        device = describe_device(backend, demand, room)
         identity = socket.gethostname(), get_backend(backend).device_id()
-        return Description(device, threads, *identity, machine_room(backend), bool(self._promised))
+        return Description(device, threads, *identity, machine_room(backend), is_shared)
 
     def reserve(self, member: Member, backend: str, plan: Plan) -> None:
         need = Room(
@@ -116,11 +128,10 @@ class Desk:
             return {}
         if answer:
             member.deliver("answer", answer)
-        await self._until(lambda: member.question or name not in self._members, seconds)
-        question, member.question = member.question, None
+        await self._until(lambda: member.questions or name not in self._members, seconds)
+        question = member.questions.pop() if member.questions else None
         events = [member.events.pop(0) for _ in range(len(member.events))]
-        idle = time.monotonic() - member.last_pulse
-        return {"question": question, "events": pack(events), "idle": idle}
+        return {"question": question, "events": pack(events), "idle": member.idle_seconds}
 
     async def _post(self, name: str, key: Any = None, frames: Any = None) -> bool:
         if name not in self._members:

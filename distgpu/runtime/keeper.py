@@ -4,7 +4,7 @@ import time
 from typing import TYPE_CHECKING
 
 from distgpu.runtime import progress
-from distgpu.runtime.inputs import Input
+from distgpu.runtime.inputs import Home, Input
 from distgpu.runtime.settings import snapshot_share
 from distgpu.runtime.shard import changed
 from distgpu.runtime.snapshots import Snapshot
@@ -23,8 +23,8 @@ class JobKeeper:
 
     def __init__(self, rows: Input, checkpoint: "Checkpoint | None") -> None:
         self._rows, self._checkpoint = rows, checkpoint
-        self.checks_data = checkpoint is not None
-        self.setbacks = 0
+        self.checks_data = checkpoint is not None or rows.home is Home.LAZY
+        self._setbacks, self.last_setback = 0, ""
         self._digest: int | None = None
         self._latest: Snapshot = {}
 
@@ -43,17 +43,17 @@ class JobKeeper:
         return self._latest
 
     def keep(self, snapshot: Snapshot) -> None:
-        self._latest, self.setbacks = snapshot, 0
+        self._latest, self._setbacks = snapshot, 0
         if self._checkpoint and self._digest is not None:
             self._checkpoint.write(self._digest, snapshot)
 
-    def set_back(self, reason: str) -> None:
-        """Count a failed attempt, and end the job if there have been too many."""
-        self.setbacks += 1
-        if self.setbacks >= MOST_SETBACKS:
+    def set_back(self, reason: str, counts: bool = True) -> None:
+        """Note a failed attempt, and end the job if there have been too many that count."""
+        self._setbacks, self.last_setback = self._setbacks + counts, reason
+        if self._setbacks >= MOST_SETBACKS:
             raise RuntimeError(
                 f"The job was set back {MOST_SETBACKS} times without getting any further, the "
                 f"last time because {reason}. Mend that, and run it again."
             )
         progress.report(progress.SetBack(reason))
-        time.sleep(FIRST_PAUSE * 2**self.setbacks)
+        time.sleep(FIRST_PAUSE * 2**self._setbacks)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import random
 import threading
 import time
 import traceback
@@ -42,6 +43,8 @@ class Orders(NamedTuple):
     plan: Plan
     workers: list[str]
     snapshot_share: float
+    fetch_seconds: float
+    """How long a worker that holds a chunk of the input may take to send it."""
     call: tuple[Any, ...] | None
     """The algorithm and its arguments, for the first worker to pass on."""
 
@@ -62,8 +65,10 @@ def serve(name: str) -> None:
             member.work()
     finally:
         results.finished.pop(member.shard_name, None)
-        member.free_memory()
-        member.desk.dismiss(member)
+        try:
+            member.free_memory()
+        finally:
+            member.desk.dismiss(member)
 
 
 class Member:
@@ -74,8 +79,8 @@ class Member:
         self._worker: Worker = desk.worker
         self.shard_name = f"{name} {self._worker.address}"
         self.events: list[progress.Event] = []
-        self.question: list[Any] | None = None
-        self.last_pulse = time.monotonic()
+        self.questions: list[list[Any]] = []
+        self._last_pulse, self._fetch_seconds = time.monotonic(), 0.0
         self.is_stopped = False
         self.share, self.checks_data = 0.0, False
         self._backend, self._has_failed = "", False
@@ -83,6 +88,10 @@ class Member:
         self._known: set[int] = set()
         self._inbox: dict[Any, list[Any]] = {}
         self._arrived = threading.Condition()
+
+    @property
+    def idle_seconds(self) -> float:
+        return time.monotonic() - self._last_pulse
 
     def work(self) -> None:
         tokens = pulse.set(self._pulse), dask_rows.fetch.set(self._fetch)
@@ -99,11 +108,8 @@ class Member:
 
     def _attempt(self, orders: Orders) -> tuple[Any, ...]:
         job, rank = orders.job, orders.workers.index(self._worker.address)
-        self._workers, self._backend, self.share = (
-            orders.workers,
-            orders.backend,
-            orders.snapshot_share,
-        )
+        self._workers, self._backend = orders.workers, orders.backend
+        self.share, self._fetch_seconds = orders.snapshot_share, orders.fetch_seconds
         self.checks_data = job.work.rounds > 1
         self.desk.reserve(self, orders.backend, orders.plan)
         peers = Peers(rank, len(orders.workers), self)
@@ -133,7 +139,8 @@ class Member:
         self._ask("keep", snapshot)
 
     def _ask(self, *question: Any) -> Any:
-        self.question = pack(question)
+        self._pulse()  # an error that comes from this worker's closing is not the job's
+        self.questions.append(pack(question))
         self.desk.notify()
         return self._wait_for("answer")
 
@@ -166,7 +173,14 @@ class Member:
                 holders = (await self._worker.scheduler.who_has(keys=[key]))[key]
                 if not holders:
                     raise PeerLostError("a chunk of the input was lost")
-                reply: Any = await get_data_from_worker(self._worker.rpc, [key], holders[0])
+                holder = random.choice(holders)
+                try:
+                    async with asyncio.timeout(self._fetch_seconds):
+                        reply: Any = await get_data_from_worker(self._worker.rpc, [key], holder)
+                except TimeoutError:
+                    raise PeerLostError(
+                        f"worker {holder}, which holds a chunk of the input, did not answer"
+                    ) from None
                 if key in reply.get("data", ()):
                     return reply["data"][key]
                 await asyncio.sleep(CHECK_SECONDS)  # the holder is busy, or has just passed it on
@@ -207,7 +221,7 @@ class Member:
 
     def _pulse(self) -> None:
         """Dask cannot interrupt a task, but it marks one whose client has let go or is gone."""
-        self.last_pulse = time.monotonic()
+        self._last_pulse = time.monotonic()
         task = self._worker.state.tasks.get(self._task)
         is_wanted = task is not None and task.state in ("executing", "long-running")
         if self.is_stopped or not is_wanted or self._worker.status in _LEAVING:

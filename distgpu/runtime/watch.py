@@ -1,9 +1,10 @@
 """Every wait of the client for its cluster, each with an end."""
 
 import asyncio
+import math
 import time
-from collections.abc import Awaitable, Callable, Collection
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -14,6 +15,8 @@ from distgpu.runtime.settings import worker_timeout
 TICK_SECONDS = 0.25
 EMPTY_TIMEOUTS = 5
 """A cluster may have no worker for this many times `distgpu.worker-timeout`."""
+STALL_TIMEOUTS = 30
+"""A worker that the job needs may get nothing done for this many."""
 
 
 class Watch:
@@ -21,10 +24,12 @@ class Watch:
 
     def __init__(self, client: Any) -> None:
         self.client, self.timeout = client, worker_timeout()
+        self.stall = STALL_TIMEOUTS * self.timeout
+        self._generation = client.generation
+        self._pings: dict[str, tuple[float, Future[Any] | None]] = {}
         self._calls: WeakSet[Future[Any]] = WeakSet()
         self.listed: list[str] = []
-        self._asked = self._last_worker = time.monotonic()
-        self._is_fresh = False
+        self._asked = -math.inf
 
     def __enter__(self) -> Self:
         return self
@@ -39,15 +44,14 @@ class Watch:
         async def run() -> Any:
             return await call()
 
-        if self.client.status not in ("running", "connecting"):
-            raise self._lost("its client has closed")
+        self._require_client()
         future = asyncio.run_coroutine_threadsafe(run(), self.client.loop.asyncio_loop)
         self._calls.add(future)
         return future
 
     def tell(self, worker: str, op: str, **fields: Any) -> Future[Any]:
         """Through the scheduler, since a client often cannot reach the workers."""
-        message = {"op": f"distgpu_{op}", **fields}
+        message = {"op": op, **fields}
         return self.start(lambda: self.client.scheduler.proxy(msg=message, worker=worker))
 
     def pause(self, calls: Collection[Future[Any]]) -> None:
@@ -59,27 +63,40 @@ class Watch:
 
     def workers(self, now: bool = False) -> list[str]:
         """Those that the scheduler lists, as of a moment ago."""
-        if now or not self._is_fresh or time.monotonic() - self._asked >= TICK_SECONDS:
-            call, self._asked = self.start(lambda: self.client.scheduler.ncores()), time.monotonic()
-            while not wait([call], TICK_SECONDS).done:
-                if self.client.status != "running":
-                    raise self._lost("the connection closed")
-                if time.monotonic() - self._asked > self.timeout:
-                    raise self._lost(f"it did not answer for {self.timeout:g} s")
-            if call.cancelled() or call.exception():
-                raise self._lost("the connection closed")
-            self.listed, self._is_fresh = list(call.result()), True
+        if now or time.monotonic() - self._asked >= TICK_SECONDS:
+            self._asked = time.monotonic()
+            self.listed = list(self._ask_scheduler("ncores"))
         return self.listed
 
-    def require_workers(self, any_usable: bool) -> None:
-        """Call this while waiting. It ends the wait if no worker has been usable for too long."""
-        if any_usable:
-            self._last_worker = time.monotonic()
-        elif time.monotonic() - self._last_worker > (limit := EMPTY_TIMEOUTS * self.timeout):
+    def unpin(self, keys: Iterable[Any]) -> None:
+        """A task that finds the cluster empty waits for its own worker, however loose its pin."""
+        self._ask_scheduler("set_restrictions", worker=dict.fromkeys(keys))
+
+    def limit_vacancy(self, since: float, reason: str = "") -> None:
+        """End the wait for a usable worker if there has been none for too long."""
+        if time.monotonic() - since > (limit := EMPTY_TIMEOUTS * self.timeout):
             raise TimeoutError(
-                f"The cluster has had no worker that could take this job for {limit:g} s. Start "
-                "one, or raise distgpu.worker-timeout to wait longer."
+                f"The cluster has had no worker that could take this job for {limit:g} s"
+                f"{reason and f': {reason}'}. Start one, or raise distgpu.worker-timeout to wait "
+                "longer."
             )
+
+    def limit_silence(self) -> None:
+        """Call this while waiting for ordinary tasks, which Dask may give to a frozen worker."""
+        now = time.monotonic()
+        self._pings = {worker: self._pings.get(worker, (now, None)) for worker in self.workers()}
+        for worker, (sent, ping) in self._pings.items():
+            if ping is None or (ping.done() and not ping.cancelled() and not ping.exception()):
+                if now - sent > self.timeout:
+                    self._pings[worker] = now, self.tell(worker, "ping")
+            elif now - sent > self.stall:
+                raise TimeoutError(
+                    f"The job is waiting for Dask, whose worker {worker} has not answered for "
+                    f"{self.stall:g} s. End that worker, or set distributed.scheduler.worker-ttl "
+                    "so that Dask does."
+                )
+            elif ping.done():
+                self._pings[worker] = sent, self.tell(worker, "ping")
 
     def settling(self, arrays: Any) -> Future[Any]:
         """Ends once each of the futures behind some Dask arrays has a value, or never will."""
@@ -96,10 +113,12 @@ class Watch:
 
     def finish(self, arrays: Any, name: str) -> None:
         """Wait for some persisted Dask arrays, and raise what kept any from being computed."""
-        settling = self.settling(arrays)
-        while not settling.done():
-            self.pause([settling])
-            self.require_workers(bool(self.workers()))
+        settling, staffed = self.settling(arrays), time.monotonic()
+        while not wait([settling], TICK_SECONDS).done:
+            if self.workers():
+                staffed = time.monotonic()
+            self.limit_vacancy(staffed)
+            self.limit_silence()
         self.require_computed(arrays, name)
 
     def require_computed(self, arrays: Any, name: str) -> None:
@@ -113,6 +132,26 @@ class Watch:
                     "it comes from data that was scattered to a worker which is now lost. Send "
                     "the data again, or give it as files."
                 )
+
+    def _ask_scheduler(self, op: str, **fields: Any) -> Any:
+        call = self.start(lambda: getattr(self.client.scheduler, op)(**fields))
+        # Ticks are counted, since this process may itself be suspended for a while.
+        for _ in range(math.ceil(self.timeout / TICK_SECONDS)):
+            is_answered = wait([call], TICK_SECONDS).done
+            self._require_client()
+            if is_answered and (call.cancelled() or call.exception()):
+                raise self._lost("the connection closed")
+            if is_answered:
+                return call.result()
+        raise self._lost(f"it did not answer for {self.timeout:g} s")
+
+    def _require_client(self) -> None:
+        if self.client.generation != self._generation:
+            raise CancelledError("The job was cancelled, because its cluster was restarted.")
+        if self.client.status == "connecting":
+            raise self._lost("the connection closed")
+        if self.client.status != "running":
+            raise self._lost("its client has closed")
 
     def _lost(self, reason: str) -> ConnectionError:
         return ConnectionError(

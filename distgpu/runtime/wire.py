@@ -26,6 +26,14 @@ def pack(value: Any) -> list[Any]:
 
 
 def unpack(frames: list[Any]) -> Any:
-    # Within one process, Dask hands a message over as it is.
-    head, *buffers = (getattr(frame, "data", frame) for frame in frames)
+    head, *buffers = map(_content, frames)
     return pickle.loads(head, buffers=buffers)
+
+
+def packed_bytes(frames: list[Any]) -> int:
+    return sum(len(_content(frame)) for frame in frames)
+
+
+def _content(frame: Any) -> Any:
+    # Within one process, Dask hands a message over as it is.
+    return getattr(frame, "data", frame)
