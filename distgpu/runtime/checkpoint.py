@@ -5,17 +5,21 @@ import json
 import os
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from distgpu.formats.location import Location
-from distgpu.formats.saved import check_target, read_result, write_result
+from distgpu.formats.saved import check_target, read_result, remove_result, write_result
 from distgpu.runtime.job import Job
 from distgpu.runtime.snapshots import Snapshot
 from distgpu.version import __version__
 
 KIND = "checkpoint"
+PLACES = 4
+READS = 3
+"""Another run of the same job may replace a snapshot while it is being read."""
 
 
 class Checkpoint:
@@ -31,33 +35,32 @@ class Checkpoint:
             None if source is None else source.dtype.name for source in (job.rows, job.weights)
         ]
         self._job = _hash([__version__, job.rows.shape, types, job.metric.name, dict(parameters)])
-        check_target(self._place(0).url, storage_options=self._folder.options)
+        try:
+            # This removes nothing, but it has to write in order to try.
+            remove_result((self._folder / self._job[:32]).url, storage_options=self._folder.options)
+        except OSError as error:
+            raise ValueError(f"Cannot write a checkpoint in {self._folder}: {error}") from None
 
     def read(self, digest: int) -> Snapshot:
-        place = self._place(digest)
-        try:
-            saved = read_result(place.url, storage_options=place.options)
-            snapshot = saved.values["loops"]
-            for name in saved.names:
-                loop, _, field = name.partition("_")
-                snapshot[loop][field] = saved.array(name)
-            if _hash(snapshot) != saved.values["hash"]:
-                raise ValueError("its values are not those that were written")
-        except FileNotFoundError:
-            return {}
-        except (ValueError, KeyError) as error:
-            warnings.warn(f"Starting again, since {place} is damaged: {error}", stacklevel=1)
-            return {}
-        return snapshot
+        for _ in range(READS):
+            try:
+                return _read(self._place(digest))
+            except FileNotFoundError:
+                return {}
+            except (OSError, ValueError, LookupError, TypeError) as error:
+                fault = str(error)
+        message = f"Starting again, since the checkpoint in {self._folder} is damaged: {fault}"
+        warnings.warn(message, stacklevel=1)
+        return {}
 
     def write(self, digest: int, snapshot: Snapshot) -> None:
-        place = self._place(digest)
         numbers = {
             loop: {field: value for field, value in fields.items() if not np.ndim(value)}
             for loop, fields in snapshot.items()
         }
         values = {"loops": numbers, "hash": _hash(snapshot)}
         try:
+            place = self._place(digest)
             with write_result(place.url, KIND, {}, values, storage_options=place.options) as writer:
                 for loop, fields in snapshot.items():
                     for field in fields.keys() - numbers[loop].keys():
@@ -66,7 +69,24 @@ class Checkpoint:
             warnings.warn(f"Going on without a new checkpoint: {error}", stacklevel=1)
 
     def _place(self, digest: int) -> Location:
-        return self._folder / _hash([self._job, digest])[:32]
+        """Damage may leave files that no longer look like ours, and those are never replaced."""
+        for number in range(PLACES):
+            place = self._folder / _hash([self._job, digest, number])[:32]
+            with suppress(ValueError):
+                check_target(place.url, storage_options=place.options)
+                break
+        return place
+
+
+def _read(place: Location) -> Snapshot:
+    saved = read_result(place.url, storage_options=place.options)
+    snapshot = saved.values["loops"]
+    for name in saved.names:
+        loop, _, field = name.partition("_")
+        snapshot[loop][field] = saved.array(name)
+    if _hash(snapshot) != saved.values["hash"]:
+        raise ValueError("its values are not those that were written")
+    return snapshot
 
 
 def _hash(value: Any) -> str:

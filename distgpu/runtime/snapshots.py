@@ -18,7 +18,7 @@ Snapshot: TypeAlias = dict[str, dict[str, Any]]
 """By the name of each running loop, its state's fields: NumPy arrays, numbers and None."""
 
 LEAST_SECONDS, BYTES_A_SECOND = 0.025, 2e8
-"""What a snapshot is taken to cost, until one has been timed."""
+"""A snapshot is taken to cost this much, or what the last one did if that is more."""
 
 
 class Keeper(Protocol):
@@ -42,7 +42,7 @@ class Snapshots:
         self._recalled: Snapshot | None = None
         self._running: dict[str, Any] = {}
         self._started = self._last = time.monotonic()
-        self._seconds: float | None = None
+        self._seconds = 0.0
 
     def iterate(
         self, kind: type[State], start: Callable[[], State], step: Callable[[State], State]
@@ -80,7 +80,7 @@ class Snapshots:
             return
         fields = (value for state in self._running.values() for value in state)
         size = sum(getattr(value, "nbytes", 0) for value in fields)
-        if allowed >= (self._seconds or LEAST_SECONDS + size / BYTES_A_SECOND):
+        if allowed >= max(self._seconds, LEAST_SECONDS + size / BYTES_A_SECOND):
             running = self._running.items()
             self._keeper.keep({name: _with_arrays(to_host, s._asdict()) for name, s in running})
             self._last = time.monotonic()
