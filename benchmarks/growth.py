@@ -79,8 +79,8 @@ def main() -> None:
             model.fit(rows[: times * count]).save(Path(folder, "clusters"))
 
         with dask.config.set({"distgpu.memory-limit": int(limit)}):
-            model.fit(rows[:CHUNK_ROWS]).save(Path(folder, "clusters"))
-            for times in (1, 1, 2, 10, 20):
+            fit(1)  # starts the backend, and compiles
+            for times in (1, 2, 10, 20):
                 start = time.perf_counter()
                 peaks = peaks_during(
                     partial(fit, times), on_device, lambda: psutil.Process().memory_info().rss

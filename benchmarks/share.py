@@ -11,6 +11,7 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
+import distgpu
 from benchmarks.inputs import make_rows
 from benchmarks.tables import header, megabytes, milliseconds, row
 from distgpu.backend.metrics import EUCLIDEAN
@@ -51,23 +52,28 @@ def timed(call: Callable[..., Any], *args: Any) -> tuple[float, Any]:
 def rounds(table: Table, centres: cp.ndarray) -> tuple[None, None]:
     backend, scales = table.backend, Scales.of(table)
     tally, table.peers = Tally(table, scales, CLUSTERS), Peers(0, WORKERS, Echo())
-    cold, totals = timed(tally.at, centres)
+    totals, times = tally.at(centres), []
     assert sum(map(len, table.resident)) == ROWS
-    print(f"First round: {milliseconds(cold)}. Sums: {megabytes(totals.sums.nbytes)}.")
-    header("Round", "Download", "Estimate", "Search", "Exact exchange", "Upload", "Settling")
-    for number in range(2, ROUNDS + 1):
-        download, on_host = timed(totals.moved, backend.download)
+    some = table.resident[0].rows.values[: ROWS // 16]
+    cold = min(timed(distgpu.nearest, some, centres)[0] for _ in range(2))
+    for _ in range(ROUNDS):
         estimating, estimate = timed(means._estimate, table, totals, scales, centres)
         assert estimate is not None
-        exchange, (shared, _) = timed(means._exchange, table, on_host, scales)
-        upload, _ = timed(backend.asarray, shared)
+        exchange, _ = timed(means._exchange, table, totals, scales, estimate)
 
         exact, masses = scales.means(backend, totals, table.precision)
         exact = cp.where(cp.asarray(masses > 0)[:, None], exact, centres)
         estimate = centres + means._from_bytes(backend, [means._to_bytes(backend, exact - centres)])
         search, _ = timed(tally.anticipate, estimate)
         settling, totals = timed(tally.at, centres := exact)
-        row(number, *map(milliseconds, (download, estimating, search, exchange, upload, settling)))
+        times.append((search, settling, estimating, exchange))
+    print(
+        f"Sums: {megabytes(totals.sums.nbytes)}. A search of all rows: {milliseconds(16 * cold)}."
+    )
+    header("Round", "Search", "Settling", "Estimate", "Exact exchange")
+    for number in 2, 5, 10, ROUNDS:
+        row(number, *map(milliseconds, times[number - 1]))
+    row(f"Mean of 2 to {ROUNDS}", *map(milliseconds, np.mean(times[1:], axis=0)))
     return None, None
 
 

@@ -103,22 +103,29 @@ class Backend(Protocol):
     def asarray(self, array: Any) -> Array:
         """Bring a host or device array here, copying only if need be."""
 
-    def download(self, array: Array) -> np.ndarray:
-        """A large array on the host, in memory that is reused from one call to the next."""
-
     def settle(self) -> None:
-        """Wait for the work that this thread has started."""
+        """Wait for the work that this thread has started.
+
+        `fill`, `upload` and `download` run beside any such work, and from any thread. So their
+        device array must have settled.
+        """
 
     def fill(
         self, out: Array, pieces: Sequence[tuple[int, int]], read: Read, readers: Executor
     ) -> None:
-        """Read consecutive ranges of rows, side by side, into `out`, once that has settled."""
+        """Read consecutive ranges of rows, side by side, into `out`."""
+
+    def upload(self, out: Array, array: np.ndarray) -> None:
+        """Copy a pinned array into `out`."""
+
+    def download(self, array: Array) -> np.ndarray:
+        """An array on the host, to be read before it changes."""
+
+    def host_buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """An empty pinned array, in memory that is reused from one call to the next."""
 
     def pinned(self, array: np.ndarray) -> AbstractContextManager[bool]:
         """Lock a contiguous array in host memory for a block of code, and say if that worked."""
-
-    def upload(self, out: Array, array: np.ndarray) -> None:
-        """Copy pinned rows into `out`, once that has settled, beside any work that is running."""
 
     def digest(self, values: Array, first: int) -> int:
         """A 64-bit hash of each value's bits and position, summed. Positions count from `first`."""

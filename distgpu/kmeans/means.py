@@ -4,7 +4,7 @@ With a large model that takes a while. So the workers first agree on an estimate
 byte a value, and search for that while the exact sums travel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from operator import add
 from typing import NamedTuple
@@ -31,29 +31,37 @@ def cluster_means(
     backend = table.backend
     if table.peers.size == 1:
         return scales.means(backend, totals, table.precision)
-    on_host = totals.moved(backend.download)
-    if meanwhile is None or totals.sums.nbytes < OVERLAPPED_BYTES:
-        means, masses = _exchange(table, on_host, scales)
-    else:
-        estimate = _estimate(table, totals, scales, centres)
-        with ThreadPoolExecutor(1) as courier:
-            exchange = courier.submit(_exchange, table, on_host, scales)
-            if estimate is not None:
-                meanwhile(estimate)
-        means, masses = exchange.result()
-    return backend.asarray(means), masses
+    is_large = totals.sums.nbytes >= OVERLAPPED_BYTES
+    estimate = _estimate(table, totals, scales, centres) if meanwhile and is_large else None
+    means = backend.xp.empty(centres.shape, centres.dtype)
+    backend.settle()
+    if meanwhile is None or estimate is None:
+        return means, _exchange(table, totals, scales, means)
+    with ThreadPoolExecutor(1) as courier:
+        masses = courier.submit(_exchange, table, totals, scales, means)
+        meanwhile(estimate)
+    return means, masses.result()
 
 
-def _exchange(table: Table, totals: Totals, scales: Scales) -> tuple[np.ndarray, np.ndarray]:
-    """All on the host, where it never waits behind a kernel. The CPU divides to the same bits."""
-    peers = table.peers
-    parts = peers.exchange([_Range.of(totals, own) for own in peers.ranges(len(totals.sizes))])
+def _exchange(table: Table, totals: Totals, scales: Scales, means: Array) -> np.ndarray:
+    """Fill `means`, and return the clusters' weights.
+
+    This takes the device only for copies, so it never waits behind a kernel. The CPU divides to
+    the same bits.
+    """
+    peers, totals = table.peers, totals.moved(table.backend.download)
+    parts = peers.exchange([_Range.of(totals, own) for own in peers.ranges(len(means))])
     sums, weights, sizes = zip(*parts, strict=True)
     own = Totals(_add_up(sums), _add_up(weights), np.sum(sizes, axis=0))
-    del parts, sums
+    del totals, parts, sums
     finished = peers.share(scales.means(get_backend("cpu"), own, table.precision))
-    means, masses = map(np.concatenate, zip(*finished, strict=True))
-    return means, masses
+    ranges, masses = zip(*finished, strict=True)
+    _join(table.backend, ranges, means)
+    return np.concatenate(masses)
+
+
+def _join(backend: Backend, parts: Sequence[np.ndarray], out: Array) -> None:
+    backend.upload(out, np.concatenate(parts, out=backend.host_buffer(out.shape, out.dtype)))
 
 
 class _Range(NamedTuple):
@@ -102,9 +110,13 @@ def _to_bytes(backend: Backend, vectors: Array) -> tuple[np.ndarray, np.ndarray]
     units = abs(vectors).max(axis=1, keepdims=True) / 127
     vectors /= backend.xp.where(units > 0, units, 1)
     steps = backend.xp.rint(vectors, out=vectors).astype(np.int8)
+    backend.settle()
     return backend.download(steps), backend.download(units)
 
 
 def _from_bytes(backend: Backend, parts: list[tuple[np.ndarray, np.ndarray]]) -> Array:
-    steps, units = (backend.asarray(np.concatenate(arrays)) for arrays in zip(*parts, strict=True))
+    units = backend.asarray(np.concatenate([units for _, units in parts]))
+    steps = backend.xp.empty((len(units), parts[0][0].shape[1]), np.int8)
+    backend.settle()
+    _join(backend, [steps for steps, _ in parts], steps)
     return steps * units

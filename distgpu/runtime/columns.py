@@ -43,6 +43,7 @@ class Columns:
         for span, block in zip(shard.spans, shard.blocks(), strict=True):
             parts = block.run(self.function, self.model)
             arrays = arrays or [xp.empty((shard.plan.rows, *p.shape[1:]), p.dtype) for p in parts]
+            shard.backend.settle()
             for array, part in zip(arrays, parts, strict=True):
                 array[span.start : span.stop] = part if stays else shard.backend.download(part)
         self.arrays = arrays

@@ -53,6 +53,7 @@ def asarray(array: Any) -> np.ndarray:
 
 download = asarray
 upload = np.copyto
+host_buffer = np.empty
 
 
 def settle() -> None:

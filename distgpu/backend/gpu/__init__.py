@@ -20,7 +20,15 @@ from distgpu.backend.gpu.nearest import nearest
 from distgpu.backend.gpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.gpu.rehearsal import rehearse
 from distgpu.backend.gpu.tracker import track
-from distgpu.backend.gpu.transfer import asarray, download, fill, pinned, settle, upload
+from distgpu.backend.gpu.transfer import (
+    asarray,
+    download,
+    fill,
+    host_buffer,
+    pinned,
+    settle,
+    upload,
+)
 
 __all__ = [
     "accumulate",
@@ -36,6 +44,7 @@ __all__ = [
     "fill",
     "footprint",
     "free_memory",
+    "host_buffer",
     "is_out_of_memory",
     "list_moves",
     "matrix",

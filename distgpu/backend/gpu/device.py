@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import cupy as cp
 
-from distgpu.backend.gpu.transfer import downloads
+from distgpu.backend.gpu.transfer import buffers
 
 OLDEST_ARCHITECTURE = 80
 
@@ -72,7 +72,7 @@ def _rmm_pool_bytes() -> int:
 def release_memory() -> None:
     if pool := _cupy_pool():
         pool.free_all_blocks()
-    downloads.free_all_blocks()
+    buffers.free_all_blocks()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

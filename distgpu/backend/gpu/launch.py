@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.cache import triton_key
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.gpu.device import bind_context, current_card
 
 WARP, ALIGNMENT = 32, 16
@@ -153,6 +154,11 @@ def compiling_only() -> Iterator[None]:
         yield
     finally:
         _thread.compiling_only = False
+
+
+def read_counter(counters: Any, place: Any) -> int:
+    """Wait for the kernels, and read one of their counts. Kernels that did not run count 0."""
+    return 0 if _thread.compiling_only else int(to_host(counters)[place.value])
 
 
 def warp_programs(most_items: int) -> int:

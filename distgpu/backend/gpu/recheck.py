@@ -5,8 +5,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from distgpu.backend.arrays import to_host
-from distgpu.backend.gpu.launch import Kernel, ceil_div, warp_programs
+from distgpu.backend.gpu.launch import Kernel, ceil_div, read_counter, warp_programs
 from distgpu.backend.gpu.reference import reference
 from distgpu.backend.gpu.rows import INFINITY, form_of, tile_slots
 from distgpu.backend.gpu.screen import Spans, add_edges, hold_rows, locate, multiply
@@ -136,6 +135,6 @@ def recheck(search: Search, unproven: Array, distances: Array | None = None) -> 
         )
         del marks
         if not skipped and batch < count:
-            count = int(to_host(counters)[UNPROVEN])
+            count = read_counter(counters, UNPROVEN)
         skipped += batch
         batch = expected = min(most, count - skipped)

@@ -12,8 +12,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from distgpu.backend.arrays import to_host
-from distgpu.backend.gpu.launch import Kernel, ceil_div
+from distgpu.backend.gpu.launch import Kernel, ceil_div, read_counter
 from distgpu.backend.gpu.rows import INFINITY, form_of, is_blank, load_rows, tile_slots
 from distgpu.backend.gpu.tiles import CENTRE_PADDING, Tiles
 from distgpu.backend.metrics import Metric
@@ -55,7 +54,7 @@ def new_counters() -> Array:
 
 
 def require_finite(counters: Array) -> None:
-    if to_host(counters)[FAILED.value]:
+    if read_counter(counters, FAILED):
         raise NonFiniteError
 
 

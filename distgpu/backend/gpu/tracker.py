@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import cupy as cp
 import numpy as np
 
-from distgpu.backend.arrays import to_host
 from distgpu.backend.gpu.bounds import Bounds
 from distgpu.backend.gpu.contest import contest
 from distgpu.backend.gpu.device import current_card
+from distgpu.backend.gpu.launch import read_counter
 from distgpu.backend.gpu.loosen import loosen, sort_out
 from distgpu.backend.gpu.prove import prove
 from distgpu.backend.gpu.recheck import recheck
@@ -79,7 +79,7 @@ class Tracker:
         movers = None
         if len(drift.movers):
             movers = self._sketch(search.centres.take(drift.movers), search.counters)
-        hopeful = hopeful[: to_host(search.counters)[HOPEFUL]]
+        hopeful = hopeful[: read_counter(search.counters, HOPEFUL)]
         contested = self._contested(hopeful)
         for order in _batches(hopeful):
             leaders = (
@@ -90,7 +90,7 @@ class Tracker:
             loosen(search, self.bounds, self.frame, drift, order, leaders, contested, stale)
         if contested is not None:
             contest(search, self.bounds, self.frame, contested, stale)
-        return stale[: to_host(search.counters)[STALE]]
+        return stale[: read_counter(search.counters, STALE)]
 
     def _screen(self, search: Search, order: Array) -> None:
         leaders = screen(search.x, search.y, self.tiles, order, self.shortlists)

@@ -1,5 +1,6 @@
 """Move arrays between the host and the GPU, through pinned memory where they are large."""
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -12,7 +13,7 @@ import numpy as np
 from distgpu.backend.arrays import PIECE_BYTES, copying, reader_count
 from distgpu.backend.protocol import Array, Read
 
-downloads = cp.cuda.PinnedMemoryPool()
+buffers = cp.cuda.PinnedMemoryPool()
 """Apart from the small buffers of reading, which are worth keeping between jobs."""
 
 _streams = threading.local()
@@ -28,10 +29,13 @@ def asarray(array: Any) -> Array:
     return out
 
 
+def host_buffer(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.ndarray(shape, dtype, buffers.malloc(max(math.prod(shape) * dtype.itemsize, 1)))
+
+
 def download(array: Array) -> np.ndarray:
-    return array.get(
-        out=np.ndarray(array.shape, array.dtype, downloads.malloc(max(array.nbytes, 1)))
-    )
+    with array.device:
+        return array.get(_own_stream(), out=host_buffer(array.shape, array.dtype))
 
 
 def settle() -> None:
@@ -54,11 +58,18 @@ def fill(out: Array, pieces: Sequence[tuple[int, int]], read: Read, readers: Exe
 
 
 def upload(out: Array, array: np.ndarray) -> None:
-    with out.device as device:
-        if (stream := vars(_streams).get(key := str(device.id))) is None:
-            stream = vars(_streams)[key] = cp.cuda.Stream(non_blocking=True)
+    with out.device:
+        stream = _own_stream()
         out.data.copy_from_host_async(array.ctypes.data, array.nbytes, stream)
         stream.synchronize()
+
+
+def _own_stream() -> Any:
+    """This thread's, on the current device. It does not wait for the default stream."""
+    streams, device = vars(_streams), str(cp.cuda.runtime.getDevice())
+    if device not in streams:
+        streams[device] = cp.cuda.Stream(non_blocking=True)
+    return streams[device]
 
 
 @contextmanager
