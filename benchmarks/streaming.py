@@ -1,6 +1,7 @@
 """K-means on rows that a GPU cannot hold: python -m benchmarks.streaming"""
 
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import distgpu
 from benchmarks.inputs import make_rows
 from benchmarks.measure import best_time
 from benchmarks.tables import header, megabytes, milliseconds, row
+from distgpu.runtime import progress
 
 ROWS, WIDTH, CLUSTERS, ROUNDS, LIMIT = 10_000_000, 128, 16_384, 20, "2GB"
 
@@ -23,6 +25,24 @@ def measure(name: str, rows: Any, model: distgpu.KMeans, expected: np.ndarray) -
         seconds, _ = best_time(lambda: model.fit(rows), 2)
     assert (np.asarray(model.labels_) == expected).all()
     row(name, milliseconds(seconds), milliseconds(seconds / ROUNDS), megabytes(pool.total_bytes()))
+
+
+def beside_a_hog(rows: np.ndarray, model: distgpu.KMeans, expected: np.ndarray) -> None:
+    """With no limit. Once the fit has its plan, all but 1.5 GB of the card is taken from it."""
+    runtime, hog, setbacks = cp.cuda.runtime, [], []
+
+    def listen(event: progress.Event) -> None:
+        if isinstance(event, progress.Advanced) and not hog:
+            hog.append(runtime.malloc(runtime.memGetInfo()[0] - 1_500_000_000))
+        setbacks.append(isinstance(event, progress.SetBack))
+
+    cp.get_default_memory_pool().free_all_blocks()
+    start = time.perf_counter()
+    with progress.listening(listen):
+        assert (model.fit(rows).labels_ == expected).all()
+    seconds = time.perf_counter() - start
+    runtime.free(*hog)
+    print(f"\nBeside a hog: {milliseconds(seconds)}, with {sum(setbacks)} setback(s)")
 
 
 def main() -> None:
@@ -39,6 +59,7 @@ def main() -> None:
         path = Path(folder, "x.zarr")
         zarr.create_array(path, data=rows, chunks=(65_536, WIDTH), compressors=None)
         measure("Raw Zarr", path, model, expected)
+    beside_a_hog(rows, model, expected)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def test_the_fitted_rows_measure_as_they_were_fitted(backend):
 
 
 def test_a_lazy_transform_over_many_blocks(backend, monkeypatch, tmp_path):
-    monkeypatch.setattr("distgpu.runtime.results.CHUNK_BYTES", 7 * 64)
+    monkeypatch.setattr("distgpu.runtime.memory.CHUNK_BYTES", 7 * 64)
     model, spoiled = KMeans(7).fit(X), X.copy()
     spoiled[333] = np.nan
     for rows in (store(tmp_path / "x", X), da.from_array(X, chunks=((0, 200, 300), (2, 1)))):

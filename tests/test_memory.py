@@ -18,10 +18,12 @@ from distgpu import KMeans
 from distgpu.backend.footprint import Footprint, Searching, Workspace
 from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.precision import FLOAT32
+from distgpu.backend.select import get_backend
 from distgpu.runtime import alone, room, shard
-from distgpu.runtime.inputs import Home
-from distgpu.runtime.job import Work
-from distgpu.runtime.memory import Demand, Device, NoRoomError, Room, make_plan
+from distgpu.runtime.inputs import Home, as_input
+from distgpu.runtime.job import Job, Work
+from distgpu.runtime.memory import Demand, Device, NoRoomError, Plan, Room, make_plan
+from distgpu.runtime.placement import Share, leg_rows
 from tests.conftest import needs_gpu
 from tests.oracles import assert_same_arrays, assert_same_fit, gaussian, store
 
@@ -237,6 +239,49 @@ def test_the_peak_is_within_the_plan_with_many_clusters(backend, limit, plans):
     with limited(limit), measuring(backend) as peak:
         model.fit(rows)
     assert peak[0] <= plans[-1].device_bytes
+
+
+@needs_gpu
+def test_a_job_shrinks_when_its_gpu_has_less_than_it_planned_for(plans, monkeypatch):
+    import cupy
+
+    rows, pool, plan_here = gaussian(1_000_000, 64), cupy.cuda.MemoryPool(), alone.plan_here
+    expected = KMeans(40, max_iter=3).fit(rows)
+
+    def plan_and_lose_memory(*args):
+        pool.set_limit(0)
+        plan = plan_here(*args)
+        pool.set_limit(100 << 20)
+        return plan
+
+    monkeypatch.setattr(alone, "plan_here", plan_and_lose_memory)
+    with cupy.cuda.using_allocator(pool.malloc):
+        assert_same_fit(KMeans(40, max_iter=3).fit(rows), expected)
+    assert plans[1].resident_rows == len(rows) > plans[-1].resident_rows
+
+
+@needs_gpu
+def test_the_free_space_of_a_pool_counts_as_free():
+    import cupy
+
+    pool, gpu = cupy.cuda.MemoryPool(), get_backend("gpu")
+    pool.set_limit(64 << 20)
+    with cupy.cuda.using_allocator(pool.malloc):
+        held = cupy.empty(48 << 20, np.uint8)
+        assert gpu.free_memory() == 16 << 20
+        del held
+        assert gpu.free_memory() == 64 << 20
+
+
+def test_a_long_pass_is_cut_into_legs_of_whole_blocks():
+    rows = as_input(np.broadcast_to(np.float32(0), (10**9, 768)), "X")
+    job = Job(rows, EUCLIDEAN, FLOAT32, Work(100_000, (), 0))
+    plan = Plan(0, 65_536, 0, 0, 1, 1, True, 0, 0, 0, 0)
+    shares = dict.fromkeys("abcdefgh", Share(range(0), None, plan, 4e14))
+    leg = leg_rows(job, shares)
+    assert leg % (8 * 65_536) == 0
+    assert 25 < leg * 768 * (2e5 / 4e14 + 4 / 2e9) / 8 < 31
+    assert leg_rows(job.part(range(10**6)), shares) == 10**6
 
 
 def test_a_refusal_reads_nothing_and_names_a_limit_that_is_enough(backend, monkeypatch, tmp_path):

@@ -28,7 +28,7 @@ def check_replaceable(target: Location) -> list[str]:
     if target.is_local:
         path = Path(root)
         parent = next((parent for parent in path.parents if parent.exists()), path)
-        if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)) and parent.exists():
             raise ValueError(f"Cannot write {target}: {parent} is not a writable folder.")
         if os.path.ismount(root):
             raise ValueError(f"{target} is a mount point. Choose a folder inside it.")

@@ -27,6 +27,9 @@ class Outcome(NamedTuple):
     model: Array = None
     arrays: Sequence[Array] | None = None
     """`function` of its rows and `model`, if that was kept."""
+    digests: dict[int, int] | None = None
+    """By chunk of results, that of the rows which it comes from."""
+    chunk_rows: int = 0
 
 
 def attempt(
@@ -39,7 +42,14 @@ def attempt(
         shard.close()
     if columns is None:
         return Outcome(value)
-    return Outcome(value, columns.function, columns.model, columns.arrays)
+    return Outcome(
+        value,
+        columns.function,
+        columns.model,
+        columns.arrays,
+        shard.chunk_digests,
+        shard.plan.chunk_rows,
+    )
 
 
 def shrunk(plan: Plan) -> int:

@@ -3,10 +3,13 @@
 import math
 import random
 import time
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any
 
+import dask.config
 import numpy as np
 from distributed import Client, futures_of
 
@@ -14,15 +17,16 @@ from distgpu.backend.arrays import to_host
 from distgpu.runtime import progress
 from distgpu.runtime.alone import OUT_OF_MEMORY, Outcome, shrunk
 from distgpu.runtime.attempt import BYTES_A_TIMEOUT, Attempt, Question, WorkerLostError
+from distgpu.runtime.columns import RowFunction
 from distgpu.runtime.dask_rows import as_source
 from distgpu.runtime.desk import CrowdedError
 from distgpu.runtime.inputs import Home, Input
 from distgpu.runtime.job import Job, OutgrownError
 from distgpu.runtime.keeper import JobKeeper
 from distgpu.runtime.member import Orders
-from distgpu.runtime.memory import Demand, NoRoomError, Plan
-from distgpu.runtime.placement import Share, cut, describe, travels
-from distgpu.runtime.results import Holder, lazy_results
+from distgpu.runtime.memory import Demand, NoRoomError, OverLimitError, Plan
+from distgpu.runtime.placement import Share, cut, describe, leg_rows, travels
+from distgpu.runtime.results import Holder, lazy_results, map_table
 from distgpu.runtime.roster import Roster
 from distgpu.runtime.table import Algorithm
 from distgpu.runtime.watch import Watch
@@ -45,18 +49,41 @@ def run_on_cluster(
     client: Client, job: Job, keeper: JobKeeper, algorithm: Algorithm, args: tuple[Any, ...]
 ) -> tuple[Any, tuple[Any, ...]] | None:
     """The job's value and per-row results, or None if its rows had better stay here."""
-    with Watch(client) as watch:
-        coordinator = _Coordinator(watch, job)
-        try:
-            return coordinator.run(keeper, (algorithm, *args))
-        finally:
-            coordinator.held.clear()  # an error's traceback may be kept, as in a notebook
+    with _coordinating(client, job) as coordinator:
+        return coordinator.run(keeper, (algorithm, *args))
+
+
+def map_on_cluster(client: Client, job: Job, function: RowFunction, model: Any) -> tuple[Any, ...]:
+    """One pass has no snapshots, so a long one is made in legs, whose results Dask then holds."""
+    with _coordinating(client, job) as coordinator:
+        whole, legs, start = coordinator.job, [], 0
+        while start < (n_rows := whole.rows.shape[0]):
+            coordinator.job = whole.part(range(start, n_rows))
+            shares = coordinator.place()
+            stop = start + leg_rows(coordinator.job, shares)
+            if stop < n_rows:
+                coordinator.job, shares = whole.part(range(start, stop)), {}
+            done = coordinator.run(JobKeeper(job), (map_table, function, to_host(model)), shares)
+            assert done is not None
+            legs.append(done[1])
+            start = stop
+    return legs[0] if len(legs) == 1 else tuple(map(np.concatenate, zip(*legs, strict=True)))
 
 
 def preview_on_cluster(client: Client, job: Job) -> dict[str, tuple[str, Plan]]:
-    with Watch(client) as watch:
-        shares = _Coordinator(watch, job).place(None)
+    with _coordinating(client, job) as coordinator:
+        shares = coordinator.place(takes_turns=False)
     return {worker: (share.device.name, share.plan) for worker, share in shares.items()}
+
+
+@contextmanager
+def _coordinating(client: Client, job: Job) -> Iterator["_Coordinator"]:
+    with Watch(client) as watch:
+        coordinator = _Coordinator(watch, job)
+        try:
+            yield coordinator
+        finally:
+            coordinator.held.clear()  # an error's traceback may be kept, as in a notebook
 
 
 class _Coordinator:
@@ -65,8 +92,11 @@ class _Coordinator:
         self.held: dict[str, Any] = {}
         """By an input's name, the Dask array whose chunks the workers fetch."""
         weights = job.weights and self._for_workers(job.weights)
-        self._job = job._replace(rows=self._for_workers(job.rows), weights=weights)
-        self._demand = Demand.of(self._job)
+        self.job = job._replace(rows=self._for_workers(job.rows), weights=weights)
+        self._demand = Demand.of(self.job)
+        self._awaited: set[str] | None = None
+        """The workers whose answers a survey waits for: at first all, then the last ones used."""
+        self._model_key = f"model-{uuid.uuid4().hex}"
 
     def _for_workers(self, source: Input) -> Input:
         if source.home is Home.DEVICE:
@@ -74,15 +104,16 @@ class _Coordinator:
         source, self.held[source.name] = as_source(source, self._watch.client)
         return source
 
-    def run(self, keeper: JobKeeper, call: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]] | None:
-        awaited: set[str] | None = None
-        while shares := self.place(awaited, keeper.last_setback):
+    def run(
+        self, keeper: JobKeeper, call: tuple[Any, ...], shares: dict[str, Share] | None = None
+    ) -> tuple[Any, tuple[Any, ...]] | None:
+        while shares := shares or self.place(keeper.last_setback):
             progress.report(progress.Placed(describe(shares)))
-            awaited = set(shares)
+            self._awaited = set(shares)
             try:
                 return self._attempt(shares, keeper, call)
             except WorkerLostError as error:
-                awaited.discard(error.worker)
+                self._awaited.discard(error.worker)
                 keeper.set_back(str(error))
             except PeerLostError as error:
                 keeper.set_back(str(error))
@@ -93,26 +124,29 @@ class _Coordinator:
                 keeper.set_back(OUT_OF_MEMORY, counts=lower >= ceilings.get(worker, math.inf))
                 ceilings[worker] = lower
             except OutgrownError as outgrown:
-                self._job = self._job._replace(work=outgrown.work)
+                self.job = self.job._replace(work=outgrown.work)
                 self._demand = self._demand._replace(work=outgrown.work)
                 self._roster.ceilings.clear()
             except CrowdedError:
                 time.sleep(random.uniform(0, TURN_SECONDS))
             except _RegroupError as regroup:
-                awaited.update(*regroup.args)
+                self._awaited.update(*regroup.args)
+            shares = None
         return None
 
-    def place(self, awaited: set[str] | None, last_loss: str = "") -> dict[str, Share]:
+    def place(self, last_loss: str = "", takes_turns: bool = True) -> dict[str, Share]:
         while True:
             for name, array in self.held.items():
                 self._watch.finish(array, name)
-            workers = self._roster.survey(self._demand, awaited, last_loss)
-            if not travels(self._job, workers):
+            workers = self._roster.survey(self._demand, self._awaited, last_loss)
+            if not travels(self.job, workers):
                 return {}
             try:
-                return cut(self._job, self._demand, workers)
+                return cut(self.job, self._demand, workers)
             except NoRoomError as error:
-                if not self._roster.is_shared or error.is_final:
+                if isinstance(error, OverLimitError) or not (
+                    takes_turns and self._roster.is_shared
+                ):
                     raise
             progress.report(progress.Advanced("waiting for another job's memory"))
             time.sleep(random.uniform(0, TURN_SECONDS))
@@ -120,8 +154,8 @@ class _Coordinator:
     def _attempt(
         self, shares: dict[str, Share], keeper: JobKeeper, call: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
-        job, workers, outcomes = self._job, list(shares), {}
-        returned = job.rows.shape[0] * sum(dtype.itemsize for dtype in job.work.results)
+        job, workers, outcomes = self.job, list(shares), {}
+        returned = job.rows.shape[0] * job.work.result_bytes
         most_bytes = returned * (job.rows.home is Home.HOST) + job.work.model_bytes / 16
         fetch_seconds = self._watch.timeout * (1 + self._demand.read_overhead / BYTES_A_TIMEOUT)
         started = ready = time.monotonic()
@@ -130,7 +164,7 @@ class _Coordinator:
             for question in attempt.questions():
                 match question:
                     case Question(worker, "orders", ()):
-                        rows, device, plan = shares[worker]
+                        rows, device, plan, _ = shares[worker]
                         first = call if worker == workers[0] else None
                         own = job.part(rows), job.rows.shape[0], device.backend, plan
                         orders = Orders(*own, workers, keeper.share, fetch_seconds, first)
@@ -147,8 +181,8 @@ class _Coordinator:
                     case Question(worker, "failed", (error, is_full)):
                         # The error itself would make a cycle, which would hold the job's results.
                         raise _FullError(worker) if is_full else copy(error)
-                    case Question(worker, "done", fields):
-                        outcomes[worker] = Outcome(*fields)
+                    case Question(worker, "done", (outcome,)):
+                        outcomes[worker] = outcome
                 if len(outcomes) == len(workers):
                     break
             ordered = [outcomes[worker] for worker in workers]
@@ -159,30 +193,40 @@ class _Coordinator:
         workers = self._roster.candidates(self._demand)
         if len(workers) > working and elapsed > (cost := setting_up + REGROUPING_SECONDS):
             with suppress(NoRoomError):
-                shares = cut(self._job, self._demand, workers)
+                shares = cut(self.job, self._demand, workers)
                 if elapsed * (1 - working / len(shares)) > cost:
                     raise _RegroupError(shares)
 
     def _results(
         self, attempt: Attempt, shares: dict[str, Share], outcomes: list[Outcome]
     ) -> tuple[Any, ...]:
-        _, function, model, arrays = outcomes[0]
+        _, function, model, arrays, *_ = outcomes[0]
         if arrays is not None:
             return tuple(map(np.concatenate, zip(*(o.arrays or () for o in outcomes), strict=True)))
         if function is None:
             return ()
-        holders = [Holder(share.rows, w, f"{attempt.name} {w}") for w, share in shares.items()]
-        job, held = self._job, self.held[self._job.rows.name]
-        if not all(share.plan.keeps_results for share in shares.values()):
-            return lazy_results(job, function, model, [Holder(range(job.rows.shape[0]))], held)
-        results = lazy_results(job, function, model, holders, held)
+        are_kept = all(share.plan.keeps_results for share in shares.values())
+
+        def holding(worker: str) -> tuple[str, ...]:
+            return (worker, f"{attempt.name} {worker}") if are_kept else ()
+
+        holders = [
+            Holder(rows, plan.chunk_rows, outcome.digests, *holding(w))
+            for (w, (rows, _, plan, _)), outcome in zip(shares.items(), outcomes, strict=True)
+        ]
+        held = self.held[self.job.rows.name]
+        results = lazy_results(self.job, function, model, holders, held, self._model_key)
+        if not are_kept:
+            return results
         pinned = _pinned_keys(results)
-        # The tasks stay until Dask has what they computed.
-        results = tuple(self._watch.client.persist(list(results), optimize_graph=False))
+        # The tasks stay until Dask has what they computed. The model is in the graph, and is not
+        # scattered, so that the scheduler can send it again.
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
+            results = tuple(self._watch.client.persist(list(results), optimize_graph=False))
         try:
             for _ in attempt.questions(until=self._watch.settling(results)):
                 pass
-            self._watch.require_computed(results, self._job.rows.name)
+            self._watch.require_computed(results, self.job.rows.name)
             self._watch.unpin(pinned)
         except BaseException:
             for future in futures_of(results):

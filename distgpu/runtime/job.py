@@ -6,7 +6,7 @@ import numpy as np
 
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
-from distgpu.runtime.inputs import Input
+from distgpu.runtime.inputs import Home, Input
 
 
 class Work(NamedTuple):
@@ -28,6 +28,10 @@ class Work(NamedTuple):
     needs_results: bool = False
     """Whether per-row results must be kept even for lazy rows."""
 
+    @property
+    def result_bytes(self) -> int:
+        return sum(dtype.itemsize for dtype in self.results)
+
 
 class Job(NamedTuple):
     rows: Input
@@ -35,6 +39,11 @@ class Job(NamedTuple):
     precision: Precision
     work: Work
     weights: Input | None = None
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether anything is read from where it could change."""
+        return any(source and source.home is Home.LAZY for source in (self.rows, self.weights))
 
     def part(self, own: range) -> "Job":
         """The same job over a run of its rows."""

@@ -15,7 +15,7 @@ from distgpu.runtime.columns import RowFunction
 from distgpu.runtime.inputs import Home, current_client, is_dask, load
 from distgpu.runtime.job import Job
 from distgpu.runtime.keeper import JobKeeper
-from distgpu.runtime.memory import Plan
+from distgpu.runtime.memory import Plan, chunk_rows
 from distgpu.runtime.placement import may_travel
 from distgpu.runtime.results import Holder, lazy_results, map_table
 from distgpu.runtime.room import plan_here, small_plan
@@ -30,7 +30,7 @@ def run(
     job: Job, algorithm: Algorithm, *args: Any, checkpoint: "Checkpoint | None" = None
 ) -> tuple[Any, tuple[Any, ...]]:
     """Call `algorithm(table, *args)`, and return its value and its per-row results."""
-    keeper = JobKeeper(job.rows, checkpoint)
+    keeper = JobKeeper(job, checkpoint)
     if client := _client_for(job):
         from distgpu.runtime.coordinator import run_on_cluster
 
@@ -54,6 +54,10 @@ def checkpoint_for(folder: Any, job: Job, parameters: Mapping[str, Any]) -> "Che
 
 def map_rows(job: Job, function: RowFunction, model: Array) -> tuple[Any, ...]:
     """`function(block, model)` for all the rows."""
+    if job.rows.home is Home.LAZY and (client := current_client()):
+        from distgpu.runtime.coordinator import map_on_cluster
+
+        return map_on_cluster(client, job, function, model)
     return _map_at_once(job, function, model) or run(job, map_table, function, model)[1]
 
 
@@ -75,11 +79,12 @@ def _map_at_once(job: Job, function: RowFunction, model: Array) -> tuple[Any, ..
 def map_rows_lazily(job: Job, function: RowFunction, model: np.ndarray) -> tuple[Any, ...]:
     """The same for results larger than the rows: never sent anywhere, and lazy for lazy rows."""
     if job.rows.home is not Home.LAZY:
-        backend, keeper = resolve_backend(backend_setting()), JobKeeper(job.rows, None)
+        backend, keeper = resolve_backend(backend_setting()), JobKeeper(job)
         outcome = run_alone(job, backend, memory_limit(), keeper, map_table, function, model)
         return _present(job, outcome)
     held = job.rows.checked() if is_dask(job.rows.data) else None
-    return lazy_results(job, function, model, [Holder(range(job.rows.shape[0]))], held)
+    step = chunk_rows(job.rows.shape[1] * job.rows.dtype.itemsize, job.work, memory_limit())
+    return lazy_results(job, function, model, [Holder(range(job.rows.shape[0]), step)], held)
 
 
 def preview(job: Job) -> dict[str, tuple[str, Plan]]:
@@ -112,7 +117,7 @@ def _present(job: Job, outcome: Outcome) -> tuple[Any, ...]:
     if outcome.function is None:
         return ()
     if outcome.arrays is None:
-        everything = [Holder(range(job.rows.shape[0]))]
+        everything = [Holder(range(job.rows.shape[0]), outcome.chunk_rows, outcome.digests)]
         return lazy_results(job, outcome.function, to_host(outcome.model), everything)
     if job.rows.home is not Home.LAZY:
         return tuple(map(to_gpu if job.rows.home is Home.DEVICE else to_host, outcome.arrays))

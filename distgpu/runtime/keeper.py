@@ -4,7 +4,7 @@ import time
 from typing import TYPE_CHECKING
 
 from distgpu.runtime import progress
-from distgpu.runtime.inputs import Home, Input
+from distgpu.runtime.job import Job
 from distgpu.runtime.settings import snapshot_share
 from distgpu.runtime.shard import changed
 from distgpu.runtime.snapshots import Snapshot
@@ -18,12 +18,16 @@ FIRST_PAUSE = 0.02
 """Seconds. It doubles with each setback, so that a wave of failures can pass."""
 
 
+class GaveUpError(RuntimeError):
+    """A job keeps being set back."""
+
+
 class JobKeeper:
     """Holds the latest snapshot, and with a checkpoint also stores it."""
 
-    def __init__(self, rows: Input, checkpoint: "Checkpoint | None") -> None:
-        self._rows, self._checkpoint = rows, checkpoint
-        self.checks_data = checkpoint is not None or rows.home is Home.LAZY
+    def __init__(self, job: Job, checkpoint: "Checkpoint | None" = None) -> None:
+        self._rows, self._checkpoint = job.rows, checkpoint
+        self.checks_data = checkpoint is not None or job.is_lazy
         self._setbacks, self.last_setback = 0, ""
         self._digest: int | None = None
         self._latest: Snapshot = {}
@@ -38,7 +42,7 @@ class JobKeeper:
         if self._checkpoint and self._digest is None and digest is not None:
             self._latest = self._checkpoint.read(digest)
             if self._latest:
-                progress.report(progress.Advanced("resuming from a checkpoint"))
+                progress.report(progress.RESUMING)
         self._digest = digest
         return self._latest
 
@@ -51,7 +55,7 @@ class JobKeeper:
         """Note a failed attempt, and end the job if there have been too many that count."""
         self._setbacks, self.last_setback = self._setbacks + counts, reason
         if self._setbacks >= MOST_SETBACKS:
-            raise RuntimeError(
+            raise GaveUpError(
                 f"The job was set back {MOST_SETBACKS} times without getting any further, the "
                 f"last time because {reason}. Mend that, and run it again."
             )

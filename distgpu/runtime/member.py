@@ -19,7 +19,7 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import pulse
 from distgpu.backend.select import get_backend
 from distgpu.runtime import dask_rows, progress, results
-from distgpu.runtime.alone import attempt
+from distgpu.runtime.alone import Outcome, attempt
 from distgpu.runtime.inputs import Home
 from distgpu.runtime.job import Job
 from distgpu.runtime.memory import Plan
@@ -97,7 +97,7 @@ class Member:
         tokens = pulse.set(self._pulse), dask_rows.fetch.set(self._fetch)
         try:
             with worker_threads(), progress.listening(self.events.append):
-                report = ("done", *self._attempt(self._ask("orders")))
+                report: tuple[Any, ...] = ("done", self._attempt(self._ask("orders")))
         except Exception as error:
             is_full = bool(self._backend) and get_backend(self._backend).is_out_of_memory(error)
             report, self._has_failed = ("failed", _sendable(error), is_full), True
@@ -106,22 +106,25 @@ class Member:
             dask_rows.fetch.reset(tokens[1])
         self._ask(*report)
 
-    def _attempt(self, orders: Orders) -> tuple[Any, ...]:
+    def _attempt(self, orders: Orders) -> Outcome:
         job, rank = orders.job, orders.workers.index(self._worker.address)
         self._workers, self._backend = orders.workers, orders.backend
         self.share, self._fetch_seconds = orders.snapshot_share, orders.fetch_seconds
-        self.checks_data = job.work.rounds > 1
+        self.checks_data = job.is_lazy or job.work.rounds > 1
         self.desk.reserve(self, orders.backend, orders.plan)
         peers = Peers(rank, len(orders.workers), self)
         call = peers.broadcast(orders.call)
         shard = Shard(job, get_backend(orders.backend), orders.plan, self.checks_data)
-        value, function, model, arrays = attempt(shard, orders.n_rows, peers, self, *call)
+        value, function, model, arrays, digests, _ = attempt(
+            shard, orders.n_rows, peers, self, *call
+        )
         arrays = arrays and list(map(to_host, arrays))
-        if job.rows.home is Home.LAZY:
-            results.finished[self.shard_name], arrays = arrays or [], None
-        if rank or function is None or job.rows.home is not Home.LAZY:
-            return None if rank else value, None, None, arrays
-        return value, function, to_host(model), arrays
+        if job.rows.home is not Home.LAZY:
+            return Outcome(None if rank else value, arrays=arrays)
+        results.finished[self.shard_name] = arrays or []
+        if rank or function is None:
+            return Outcome(None if rank else value, digests=digests)
+        return Outcome(value, function, to_host(model), None, digests)
 
     def free_memory(self) -> None:
         self._inbox.clear()

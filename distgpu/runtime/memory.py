@@ -17,6 +17,7 @@ STREAMING_SHARE = 0.75
 BLOCK_FLOPS = 1e15
 """A GPU notices a stop between blocks, so one takes it a few seconds at most."""
 RESIDENT_BLOCKS = 16
+CHUNK_BYTES, CHUNKS_A_LIMIT = 32 << 20, 16
 WEIGHT_BYTES, NOTE_BYTES = 24, 16
 """For each row: its weight as stored, widened and scaled; what an algorithm notes of it."""
 
@@ -24,8 +25,9 @@ WEIGHT_BYTES, NOTE_BYTES = 24, 16
 class NoRoomError(MemoryError, ValueError):
     """A job cannot fit, however its rows are streamed."""
 
-    is_final = False
-    """Whether a setting stands in its way, and not memory that is in use."""
+
+class OverLimitError(NoRoomError):
+    """A setting stands in its way, so waiting for memory would not help."""
 
 
 class Demand(NamedTuple):
@@ -80,6 +82,8 @@ class Plan(NamedTuple):
     resident_rows: int
     pinned_rows: int
     readers: int
+    chunk_rows: int
+    """The length of a chunk of lazy results."""
     keeps_results: bool
     """If not, per-row results are computed again whenever they are read."""
     device_bytes: int
@@ -123,7 +127,14 @@ def make_plan(demand: Demand, device: Device, n_rows: int, limit: float) -> Plan
         host += 0 if demand.can_lock else pinned * demand.copied_bytes
     peak = costs.device(block, resident) + beside
     sizes = peak, host - beside, least, min(budget - peak, room.host - host) / 3
-    return Plan(n_rows, block, resident, pinned, readers, keeps_results, *sizes)
+    chunk = chunk_rows(demand.copied_bytes, demand.work, limit)
+    return Plan(n_rows, block, resident, pinned, readers, chunk, keeps_results, *sizes)
+
+
+def chunk_rows(row_bytes: int, work: Work, limit: float) -> int:
+    """A chunk is small beside the limit, and its rows are no more than a streamed block."""
+    fitting = min(CHUNK_BYTES, limit / CHUNKS_A_LIMIT) / max(work.result_bytes, 1)
+    return 1 << max(int(min(fitting, STREAMED_BYTES / row_bytes)), 1).bit_length() - 1
 
 
 def _split(costs: "_Costs", budget: float) -> tuple[int, int]:
@@ -153,7 +164,7 @@ class _Costs:
         self.loaded = 0 if is_here and demand.is_ready else demand.copied_bytes
         self._held = self.loaded + footprint.prepared + WEIGHT_BYTES * demand.weighted
         self.kept = self._held + footprint.tracked + NOTE_BYTES
-        self._result = sum(dtype.itemsize for dtype in work.results)
+        self._result = work.result_bytes
         self.results, self.shared = n_rows * self._result, work.shared_bytes
 
         # A pinned buffer is rounded up to a power of two.
@@ -185,9 +196,7 @@ def _require(need: int, room: float, memory: str, cure: str, is_limit: bool = Fa
         available = format_bytes(int(max(room, 0)))
         shortage = f"the limit is {available}" if is_limit else f"only {available} is free"
         # Rounded up, so that the size in the message is enough.
-        error = NoRoomError(
+        raise (OverLimitError if is_limit else NoRoomError)(
             f"This job needs at least {format_bytes(math.ceil(need * 1.01))} of {memory} on a "
             f"worker, even with its rows streamed, and {shortage}. {cure}"
         )
-        error.is_final = is_limit
-        raise error

@@ -16,6 +16,7 @@ from distgpu.runtime.settings import backend_setting, min_task_seconds
 
 # Round figures are enough to tell a job that gains from more workers from one that does not.
 GPU_FLOPS, CPU_THREAD_FLOPS, READ_BYTES_A_SECOND, SEND_BYTES_A_SECOND = 4e14, 5e10, 2e9, 5e8
+LEG_SECONDS = 30
 
 
 class Candidate(NamedTuple):
@@ -34,6 +35,7 @@ class Share(NamedTuple):
     rows: range
     device: Device
     plan: Plan
+    flops: float
 
 
 def may_travel(job: Job) -> bool:
@@ -64,6 +66,17 @@ def cut(job: Job, demand: Demand, workers: dict[str, Candidate]) -> dict[str, Sh
         count = min(most, math.ceil(count * 1.1))
 
 
+def leg_rows(job: Job, shares: dict[str, Share]) -> int:
+    """How many rows of a single pass these workers are to take at a time."""
+    if not all(share.plan.keeps_results for share in shares.values()):
+        return job.rows.shape[0]  # nothing is computed until it is read
+    seconds = _flops(job) / sum(share.flops for share in shares.values())
+    seconds += _bytes(job) / READ_BYTES_A_SECOND / len(shares)
+    least = len(shares) * max(share.plan.block_rows for share in shares.values())
+    rows = math.ceil(job.rows.shape[0] / math.ceil(seconds / LEG_SECONDS) / least) * least
+    return min(rows, job.rows.shape[0])
+
+
 def describe(shares: dict[str, Share]) -> str:
     counts = Counter(share.device.name for share in shares.values())
     return "; ".join(f"{n} worker{'s' * (n > 1)}, {name}" for name, n in counts.items())
@@ -92,12 +105,11 @@ def _shares(demand: Demand, n_rows: int, workers: dict[str, Candidate]) -> dict[
     if count == 1:
         demand = demand._replace(work=demand.work._replace(shared_bytes=0))
     edges = [min(n_rows, blocks * rank // count * LEAST_BLOCK_ROWS) for rank in range(count + 1)]
-    return {
-        address: Share(range(start, stop), device, make_plan(demand, device, stop - start, limit))
-        for (address, (device, _, limit)), (start, stop) in zip(
-            workers.items(), pairwise(edges), strict=True
-        )
-    }
+    shares = {}
+    for (address, worker), ends in zip(workers.items(), pairwise(edges), strict=True):
+        plan = make_plan(demand, worker.device, len(rows := range(*ends)), worker.limit)
+        shares[address] = Share(rows, worker.device, plan, worker.flops)
+    return shares
 
 
 def _is_roomy(job: Job, plan: Plan) -> bool:

@@ -18,6 +18,9 @@ class Advanced(NamedTuple):
     """The most steps that the stage can take, if known. It may end sooner."""
 
 
+RESUMING = Advanced("resuming from a checkpoint")
+
+
 class SetBack(NamedTuple):
     """The job goes on from its last snapshot."""
 

@@ -20,17 +20,14 @@ from distgpu.runtime.columns import Columns, RowFunction
 from distgpu.runtime.inputs import Home, Input, current_client, is_dask, load, require_reachable
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.keeper import JobKeeper
-from distgpu.runtime.memory import LEAST_BLOCK_ROWS
 from distgpu.runtime.settings import backend_setting, memory_limit
+from distgpu.runtime.shard import changed
 from distgpu.runtime.table import Table
 from distgpu.runtime.threads import worker_threads
 
 if TYPE_CHECKING:
     from distgpu.formats.saved import ResultWriter
 
-CHUNK_BYTES, CHUNKS_A_LIMIT = 32 << 20, 16
-INPUT_BYTES, HELD_INPUT_BYTES = 4 << 30, 128 << 20
-"""The most rows behind one chunk: where its task streams them, and where Dask brings them."""
 CHUNKS_A_WRITE = 4
 MODEL_COPIES = 3
 """As it was sent, on the device, and as the metric sees it."""
@@ -43,9 +40,11 @@ _has_turn = ContextVar("has_turn", default=False)
 
 
 class Holder(NamedTuple):
-    """Who had some rows in a job."""
+    """Who had some rows in a job, and what they were."""
 
     rows: range
+    chunk_rows: int
+    digests: dict[int, int] | None = None
     worker: str | None = None
     name: str | None = None
 
@@ -62,7 +61,12 @@ def map_table(table: Table, function: RowFunction, model: Array) -> tuple[None, 
 
 
 def lazy_results(
-    job: Job, function: RowFunction, model: np.ndarray, holders: Sequence[Holder], held: Any = None
+    job: Job,
+    function: RowFunction,
+    model: np.ndarray,
+    holders: Sequence[Holder],
+    held: Any = None,
+    model_key: str = "",
 ) -> tuple[Any, ...]:
     """`function` of each row and the model. `held` has the rows, if Dask must bring them."""
     import dask.array as da
@@ -70,22 +74,23 @@ def lazy_results(
 
     work = mapping_work(model.shape, job.precision.dtype, job.work.results, job.work.method)
     job, name = job._replace(work=work, weights=None), f"rows-{uuid.uuid4().hex}"
-    chunks = list(_chunks(job, holders, INPUT_BYTES if held is None else HELD_INPUT_BYTES))
-    sizes = tuple(len(own) for own, _ in chunks)
-    held = None if held is None else held.rechunk((sizes, -1))
-    tasks: dict[Any, Any] = {f"model-{name}": model}
-    for index, (own, holder) in enumerate(chunks):
+    key, chunks = model_key or f"model-{name}", list(_chunks(holders))
+    sizes, first = tuple(len(own) for _, own, _ in chunks), job.rows.first_row
+    held = None if held is None else held[first : first + sum(sizes)].rechunk((sizes, -1))
+    tasks: dict[Any, Any] = {key: model}
+    settings = function, backend_setting(), memory_limit()
+    for index, (holder, own, digest) in enumerate(chunks):
         if held is None:
             part, given = job.part(own), []
         else:
-            rows = Input(job.rows.name, None, Home.HOST, own.start)
+            rows = Input(job.rows.name, None, Home.HOST, first + own.start)
             part, given = job._replace(rows=rows), [(held.name, index, 0)]
         within = slice(own.start - holder.rows.start, own.stop - holder.rows.start)
-        recipe = _Recipe(part, function, backend_setting(), memory_limit(), holder.name, within)
-        tasks[name, index] = (partial(_chunk, recipe), f"model-{name}", *given)
+        recipe = _Recipe(part, *settings, digest, holder.name, within)
+        tasks[name, index] = (partial(_chunk, recipe), key, *given)
 
     # A strict pin would wait forever for a dead worker.
-    workers = partial(_holder_of, [holder.worker for _, holder in chunks])
+    workers = partial(_holder_of, [holder.worker for holder, _, _ in chunks])
     pins = {"workers": workers, "allow_other_workers": True} if holders[0].worker else None
     layer = MaterializedLayer(tasks, annotations=pins)
     graph = HighLevelGraph.from_collections(name, layer, [] if held is None else [held])
@@ -105,16 +110,11 @@ def _holder_of(workers: list[str | None], key: Any) -> list[str | None]:
     return [workers[key[1] if isinstance(key, tuple) else 0]]
 
 
-def _chunks(
-    job: Job, holders: Sequence[Holder], input_bytes: int
-) -> Iterator[tuple[range, Holder]]:
-    result_bytes = min(CHUNK_BYTES, memory_limit() / CHUNKS_A_LIMIT)
-    fitting = result_bytes / sum(dtype.itemsize for dtype in job.work.results)
-    fitting = min(fitting, input_bytes / job.rows.shape[1] / job.rows.dtype.itemsize)
-    step = max(1 << max(int(fitting), 1).bit_length() - 1, min(LEAST_BLOCK_ROWS, int(8 * fitting)))
+def _chunks(holders: Sequence[Holder]) -> Iterator[tuple[Holder, range, int | None]]:
     for holder in holders:
-        for start in range(0, len(holder.rows), step):
-            yield holder.rows[start : start + step], holder
+        rows, step = holder.rows, holder.chunk_rows
+        for chunk, start in enumerate(range(0, len(rows), step)):
+            yield holder, rows[start : start + step], (holder.digests or {}).get(chunk)
 
 
 class _Recipe(NamedTuple):
@@ -122,6 +122,7 @@ class _Recipe(NamedTuple):
     function: RowFunction
     backend: str
     limit: float
+    digest: int | None
     shard: str | None
     within: slice
 
@@ -134,10 +135,13 @@ def _chunk(recipe: _Recipe, model: np.ndarray, *given: Array) -> list[np.ndarray
         job = job._replace(rows=job.rows._replace(data=to_host(given[0])))
     else:
         job = job._replace(work=job.work._replace(needs_results=True))
+    backend, keeper = resolve_backend(recipe.backend), JobKeeper(job)
+    keeper.checks_data = recipe.digest is not None
     with _taking_turns(), worker_threads():
-        backend, keeper = resolve_backend(recipe.backend), JobKeeper(job.rows, None)
         outcome = run_alone(job, backend, recipe.limit, keeper, map_table, recipe.function, model)
-    assert outcome.arrays is not None
+    assert outcome.arrays is not None and outcome.digests is not None
+    if recipe.digest is not None and (sum(outcome.digests.values()) - recipe.digest) % 2**64:
+        raise changed(job.rows)
     return list(map(to_host, outcome.arrays))
 
 

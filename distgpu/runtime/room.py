@@ -65,7 +65,7 @@ def small_plan(job: Job, backend: str, limit: float) -> Plan | None:
         if len(_small_plans) > KEPT_PLANS:
             _small_plans.clear()
         plan = _plan(job, backend, Room(), math.inf)
-        results = plan.rows * sum(dtype.itemsize for dtype in job.work.results)
+        results = plan.rows * job.work.result_bytes
         spare = SMALL_BYTES - plan.device_bytes - plan.host_bytes - results
         _small_plans[key] = plan._replace(spare_bytes=spare) if spare > 0 else None
     return _small_plans.get(key)

@@ -1,6 +1,6 @@
 """One worker's rows, as blocks that stay on its device or stream through it."""
 
-import math
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
@@ -31,6 +31,8 @@ class Shard:
         self._rows = feed_for(job.rows, backend, plan, pinned)
         self._weights = job.weights and feed_for(job.weights, backend, plan)
         self._digests: dict[range, int] = {}
+        self.chunk_digests = Counter[int]()
+        """Of the rows behind each chunk of results, as far as they have been read."""
         self._buffers: list[Array] = []
         self._reader: ThreadPoolExecutor | None = None
 
@@ -105,18 +107,25 @@ class Shard:
         return weights
 
     def _record(self, span: range, values: Array, weights: Array | None) -> None:
-        first = self.job.rows.first_row + span.start
-        digest = self.backend.digest(values, first * math.prod(values.shape[1:]))
+        digest, step, first = self.backend.digest, self.plan.chunk_rows, self.job.rows.first_row
+        by_chunk, width = {}, values.shape[1]
+        for chunk in range(span.start // step, span[-1] // step + 1):
+            start, stop = max(span.start, chunk * step), (chunk + 1) * step
+            part = values[start - span.start : stop - span.start]
+            by_chunk[chunk] = digest(part, (first + start) * width)
+        total = sum(by_chunk.values())
         if weights is not None:
-            digest += self.backend.digest(weights, WEIGHT_POSITION + first)
-        if self._digests.setdefault(span, digest) != digest:
+            total += digest(weights, WEIGHT_POSITION + first + span.start)
+        if span not in self._digests:
+            self.chunk_digests.update(by_chunk)
+        if self._digests.setdefault(span, total) != total:
             raise changed(self.job.rows)
 
 
 def changed(rows: Input) -> ValueError:
     return ValueError(
-        f"{rows.name} or its weights changed while the job was reading them. Write them to "
-        "files that nothing else changes, and run it again."
+        f"{rows.name} or its weights changed while the job was reading them, or since. Write "
+        "them to files that nothing else changes, and run it again."
     )
 
 

@@ -13,8 +13,6 @@ from distgpu.workflow.inputs import opened
 from distgpu.workflow.preview import require_within_limit
 from distgpu.workflow.steps import Step, Workflow
 
-RESUMING = progress.Advanced("resuming from a checkpoint")
-
 Display: TypeAlias = Callable[[str], AbstractContextManager[progress.Listener | None]]
 """Given a step's name, shows its progress for the length of a `with` block."""
 
@@ -29,7 +27,7 @@ class Outcome:
 
 def is_milestone(event: progress.Event) -> bool:
     """Whether an event is still worth knowing once the next has come."""
-    return event == RESUMING or not isinstance(event, progress.Advanced)
+    return event == progress.RESUMING or not isinstance(event, progress.Advanced)
 
 
 def _callers_listener(name: str) -> AbstractContextManager[progress.Listener | None]:

@@ -44,10 +44,10 @@ def paragraph(title: str, lines: Iterable[tuple[str, str]]) -> str:
 
 def _explain(error: Exception) -> str:
     from distgpu.backend.select import DeviceError
+    from distgpu.runtime.keeper import GaveUpError
 
-    is_explained = isinstance(error, ValueError | OSError | ImportError | DeviceError)
-    # The runtime gives up with a bare RuntimeError. A subclass, such as RecursionError, is a bug.
-    if (is_explained or type(error) is RuntimeError) and str(error):
+    is_explained = isinstance(error, ValueError | OSError | ImportError | DeviceError | GaveUpError)
+    if is_explained and str(error):
         return str(error)
     return f"{type(error).__name__}: {error} (--debug shows the traceback)"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from distgpu.runtime import jobs
 from distgpu.runtime.job import Job
-from distgpu.runtime.memory import NoRoomError, Plan
+from distgpu.runtime.memory import NoRoomError, OverLimitError, Plan
 from distgpu.runtime.settings import memory_limit
 from distgpu.workflow.checks import within
 from distgpu.workflow.inputs import stand_ins
@@ -30,7 +30,7 @@ def require_within_limit(steps: list[Step]) -> None:
     if memory_limit() == math.inf:
         return
     for name, _, _, refusal in map(_preview, steps):
-        if refusal and refusal.is_final:
+        if isinstance(refusal, OverLimitError):
             with within(f"step {name}"):
                 raise refusal
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from distgpu.runtime.progress import Placed, SetBack
-from distgpu.workflow.execute import RESUMING, Outcome
+from distgpu.runtime.progress import RESUMING, Placed, SetBack
+from distgpu.workflow.execute import Outcome
 from distgpu.workflow.messages import paragraph
 
 

@@ -16,7 +16,8 @@ from tests.oracles import store
 @pytest.fixture(autouse=True)
 def settings(monkeypatch):
     monkeypatch.setattr(keeper, "FIRST_PAUSE", 0.0001)
-    with dask.config.set(SETTINGS):
+    # A client that is closed out of turn leaves its name as the default scheduler.
+    with dask.config.set(SETTINGS, scheduler=None):
         yield
     traps.undo()
 

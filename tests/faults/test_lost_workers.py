@@ -7,10 +7,11 @@ from logging import CRITICAL
 import dask.array as da
 import dask.config
 import pytest
+import zarr
 from distributed import Client, LocalCluster
 
 import distgpu
-from distgpu.runtime import coordinator, keeper, watch
+from distgpu.runtime import coordinator, keeper, progress, watch
 from distgpu.runtime.local_cluster import LOOPBACK
 from tests.faults import traps
 from tests.faults.fleet import eventually
@@ -25,7 +26,7 @@ from tests.faults.jobs import (
     undisturbed,
 )
 from tests.faults.traps import die, work_on
-from tests.oracles import assert_same_arrays, assert_same_fit
+from tests.oracles import assert_same_arrays, assert_same_fit, store
 
 # With two runs: where a worker dies, at which call, its rank, and the most rounds left after that.
 # Only the first worker waits for a snapshot, so another may die one round ahead of it.
@@ -200,3 +201,25 @@ def test_a_job_with_no_worker_left_ends(client, set_trap, path, monkeypatch):
     with pytest.raises(TimeoutError, match=r"no worker that could take this job .*: worker tcp"):
         fit(path)
     assert trap.victims
+
+
+def test_a_long_pass_loses_only_its_present_leg(client, set_trap, events, path, monkeypatch):
+    monkeypatch.setattr(coordinator, "leg_rows", lambda job, shares: min(job.rows.shape[0], 1024))
+    held = da.from_array(X, chunks=700).persist()
+    trap = set_trap(traps.LABELLING, die, call=3, rank=1)
+    found = distgpu.nearest(path, X[:9])
+    assert trap.victims
+    assert events.worker_counts == [3, 3, 3, 2]
+    with progress.listening(None):
+        expected = distgpu.nearest(X, X[:9])
+    assert_same_arrays(found, expected)
+    assert_same_arrays(distgpu.nearest(held, X[:9]), expected)
+
+
+def test_a_lost_result_is_not_rebuilt_from_rows_that_have_changed(client, fleet, tmp_path):
+    path = store(tmp_path / "x", X)
+    model = fit(path)
+    zarr.open_array(path)[:, 0] += 1
+    fleet.kill(next(worker for worker, keys in client.has_what().items() if keys))
+    with pytest.raises(ValueError, match="changed while the job was reading them, or since"):
+        model.labels_.compute()

@@ -7,10 +7,11 @@ import warnings
 import pytest
 from rich.console import Console
 
+from distgpu.runtime.keeper import GaveUpError
 from distgpu.runtime.memory import NoRoomError
-from distgpu.runtime.progress import Advanced, Placed, SetBack
+from distgpu.runtime.progress import RESUMING, Advanced, Placed, SetBack
 from distgpu.workflow.display import progress_bar, progress_lines
-from distgpu.workflow.execute import RESUMING, Outcome
+from distgpu.workflow.execute import Outcome
 from distgpu.workflow.messages import one_line, plain_messages
 from distgpu.workflow.steps import read_workflow
 from distgpu.workflow.summary import summarize
@@ -69,7 +70,7 @@ def test_the_summary_of_a_troubled_step(tmp_path, rows):
     ]
 
 
-@pytest.mark.parametrize("kind", [NoRoomError, TimeoutError, ConnectionError, RuntimeError])
+@pytest.mark.parametrize("kind", [NoRoomError, TimeoutError, ConnectionError, GaveUpError])
 def test_the_runtimes_errors_are_one_plain_line(kind, capsys, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(logging, "disable", lambda: None)

@@ -73,7 +73,7 @@ def test_the_least_limit_is_enough_and_less_is_not(tmp_path, wide):
 
 def test_workers_with_like_plans_share_their_lines(tmp_path, rows):
     def plan(resident, pinned):
-        return Plan(1000, 256, resident, pinned, 1, True, resident << 20, 1 << 30, 5 << 20, 0)
+        return Plan(1000, 256, resident, pinned, 1, 256, True, resident << 20, 1 << 30, 5 << 20, 0)
 
     plans = {f"a{i}": ("H100", plan(500 + i, 100)) for i in range(63)}
     plans["b"] = ("H200", plan(1000, 0))
