@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import cupy as cp
 
+from distgpu.runtime import progress
+
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 1.5
@@ -25,6 +27,24 @@ def best_time(call: Callable[[], T], repeats: int = 200) -> tuple[float, T]:
         cp.cuda.runtime.deviceSynchronize()
         times.append(time.perf_counter() - start)
     return min(times[1:]), result
+
+
+def fit_times(fit: Callable[[], object], repeats: int) -> tuple[float, float]:
+    """The best time of a whole fit, and the mean time of its rounds after the first."""
+
+    def ends_of_rounds() -> list[float]:
+        ends: list[float] = []
+
+        def listen(event: progress.Event) -> None:
+            if isinstance(event, progress.Advanced) and event.done:
+                ends.append(time.perf_counter())
+
+        with progress.listening(listen):
+            fit()
+        return ends
+
+    seconds, ends = best_time(ends_of_rounds, repeats)
+    return seconds, (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
 def chosen(description: str | None, cases: Iterable[T]) -> Iterator[T]:

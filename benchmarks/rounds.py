@@ -20,9 +20,9 @@ from distgpu.runtime.local_cluster import local_cluster
 from distgpu.runtime.table import Table
 
 WORKERS = (1, 2, 4, 8, 16, 32)
-SMALL, LARGE = (16_384, 8, 16), (32_768, 768, 2_048)
+SMALL, LARGE = (16_384, 8, 16), (16_384, 768, 2_048)
 """Rows, width and clusters: with next to no computing, and with sums of 25 MB."""
-EXCHANGED_BYTES = 400_000_000
+EXCHANGED_BYTES = 200_000_000
 
 
 def noise(rows: int, width: int) -> da.Array:
@@ -42,7 +42,7 @@ def each_round(
         assert model.n_iter_ == rounds
         return gauge() - before
 
-    repeats = 3 if gauge is time.perf_counter else 1
+    repeats = 2 if gauge is time.perf_counter else 1
     least = [min(fit(rounds) for _ in range(repeats)) for rounds in (few, many)]
     return (least[1] - least[0]) / (many - few)
 
@@ -73,9 +73,9 @@ def main() -> None:
     ):
         for workers in reversed(WORKERS):
             client.retire_workers(list(client.nthreads())[workers:])
-            cost = each_round(time.perf_counter, SMALL, 5, 45)
-            tasks = each_round(lambda: cluster.scheduler.n_tasks, SMALL, 5, 45)
-            moved = each_round(loopback_bytes, LARGE, 1, 3) / workers
+            cost = each_round(time.perf_counter, SMALL, 2, 32)
+            tasks = each_round(lambda: cluster.scheduler.n_tasks, SMALL, 2, 12)
+            moved = each_round(loopback_bytes, LARGE, 1, 2) / workers
             job = Job(as_input(noise(*SMALL[:2]), "X"), EUCLIDEAN, FLOAT32, Work(1, (), 0))
             speed = f"{run(job, time_exchange)[0] / 1e9:.2f} GB/s" if workers > 1 else ""
             row(workers, milliseconds(cost), f"{tasks:.0f}", megabytes(moved), speed)

@@ -16,8 +16,8 @@ from benchmarks.inputs import make_rows
 from benchmarks.tables import header, megabytes, milliseconds, row
 from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.precision import FLOAT32
-from distgpu.kmeans import means
 from distgpu.kmeans.assignment import Tally
+from distgpu.kmeans.estimate import Bytes, estimate_means, joined
 from distgpu.kmeans.sums import Scales
 from distgpu.kmeans.work import fit_work
 from distgpu.runtime.inputs import as_input
@@ -36,10 +36,10 @@ class Echo:
         self._sent: dict[int, Any] = {}
 
     def send(self, tag: int, values: dict[int, Any]) -> None:
-        self._sent = dict(values) if len(values) > 1 else {}
+        self._sent = dict(values)
 
     def receive(self, tag: int, sender: int) -> Any:
-        return self._sent.pop(sender, 1)
+        return self._sent.pop(sender)
 
 
 def timed(call: Callable[..., Any], *args: Any) -> tuple[float, Any]:
@@ -51,25 +51,26 @@ def timed(call: Callable[..., Any], *args: Any) -> tuple[float, Any]:
 
 def rounds(table: Table, centres: cp.ndarray) -> tuple[None, None]:
     backend, scales = table.backend, Scales.of(table)
-    tally, table.peers = Tally(table, scales, CLUSTERS), Peers(0, WORKERS, Echo())
+    table.peers = Peers(0, WORKERS, Echo())
+    tally = Tally(table, scales, CLUSTERS)
     totals, times = tally.at(centres), []
     assert sum(map(len, table.resident)) == ROWS
     some = table.resident[0].rows.values[: ROWS // 16]
     cold = min(timed(distgpu.nearest, some, centres)[0] for _ in range(2))
     for _ in range(ROUNDS):
-        estimating, estimate = timed(means._estimate, table, totals, scales, centres)
+        own = scales.means(backend, totals, table.precision)
+        estimating, estimate = timed(estimate_means, table, centres, *own)
         assert estimate is not None
-        exchange, _ = timed(means._exchange, table, totals, scales, estimate)
+        changing, change = timed(tally.means.change, totals)
+        exchange, _ = timed(tally.means.exchange, change, estimate)
 
         exact, masses = scales.means(backend, totals, table.precision)
         exact = cp.where(cp.asarray(masses > 0)[:, None], exact, centres)
-        estimate = centres + means._from_bytes(backend, [means._to_bytes(backend, exact - centres)])
+        estimate = centres + joined(table, [Bytes.of(backend, exact - centres)])
         search, _ = timed(tally.anticipate, estimate)
         settling, totals = timed(tally.at, centres := exact)
-        times.append((search, settling, estimating, exchange))
-    print(
-        f"Sums: {megabytes(totals.sums.nbytes)}. A search of all rows: {milliseconds(16 * cold)}."
-    )
+        times.append((search, settling, estimating + changing, exchange))
+    print(f"Sums sent: {megabytes(change.sums.nbytes)}. A full search: {milliseconds(16 * cold)}.")
     header("Round", "Search", "Settling", "Estimate", "Exact exchange")
     for number in 2, 5, 10, ROUNDS:
         row(number, *map(milliseconds, times[number - 1]))

@@ -12,8 +12,10 @@ import zarr
 
 import distgpu
 from benchmarks.inputs import make_rows
-from benchmarks.measure import best_time
+from benchmarks.measure import best_time, fit_times
 from benchmarks.tables import header, megabytes, milliseconds, row
+from distgpu.backend.protocol import Backend
+from distgpu.backend.select import get_backend
 from distgpu.runtime import progress
 
 ROWS, WIDTH, CLUSTERS, ROUNDS, LIMIT = 10_000_000, 128, 16_384, 20, "2GB"
@@ -22,9 +24,14 @@ ROWS, WIDTH, CLUSTERS, ROUNDS, LIMIT = 10_000_000, 128, 16_384, 20, "2GB"
 def measure(name: str, rows: Any, model: distgpu.KMeans, expected: np.ndarray) -> None:
     pool = cp.cuda.MemoryPool()
     with cp.cuda.using_allocator(pool.malloc), dask.config.set({"distgpu.memory-limit": LIMIT}):
-        seconds, _ = best_time(lambda: model.fit(rows), 2)
+        seconds, a_round = fit_times(lambda: model.fit(rows), 2)
     assert (np.asarray(model.labels_) == expected).all()
-    row(name, milliseconds(seconds), milliseconds(seconds / ROUNDS), megabytes(pool.total_bytes()))
+    row(name, milliseconds(seconds), milliseconds(a_round), megabytes(pool.total_bytes()))
+
+
+def copy(gpu: Backend, out: cp.ndarray, rows: np.ndarray) -> None:
+    with gpu.pinned(rows):
+        gpu.upload(out, rows[: len(out)])
 
 
 def beside_a_hog(rows: np.ndarray, model: distgpu.KMeans, expected: np.ndarray) -> None:
@@ -50,8 +57,11 @@ def main() -> None:
     rows = on_device.get()
     model = distgpu.KMeans(CLUSTERS, init=rows[:CLUSTERS], max_iter=ROUNDS, tol=0)
     expected = model.fit(on_device).labels_.get()
-    del on_device
-    header(f"Rows, under a limit of {LIMIT}", "Whole fit", f"Over {ROUNDS} rounds", "GPU memory")
+    gpu = get_backend("gpu")
+    locking, _ = best_time(lambda: copy(gpu, on_device[:1], rows), 2)
+    copying = best_time(lambda: copy(gpu, on_device, rows), 2)[0] - locking
+    print(f"Pinning the rows: {milliseconds(locking)}. Copying them: {milliseconds(copying)}.")
+    header(f"Rows, under a limit of {LIMIT}", "Whole fit", "A round", "GPU memory")
     measure("NumPy array", rows, model, expected)
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder, "x.npy"), rows)

@@ -131,5 +131,5 @@ def test_no_worker_sends_much_more_than_one_model_a_round(backend, monkeypatch):
     sent = {rounds: [0] * 16 for rounds in (2, 6)}
     for rounds, counts in sent.items():
         fit_on_threads(16, KMeans(512, init=X[:512], max_iter=rounds, tol=0), monkeypatch, counts)
-    two_limbs_and_centres = 512 * 20 * (2 * 8 + 4)
+    two_limbs_and_centres = 512 * 20 * (2 * 4 + 4)
     assert (np.subtract(sent[6], sent[2]) / 4).max() < 1.2 * two_limbs_and_centres

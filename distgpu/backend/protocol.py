@@ -121,9 +121,6 @@ class Backend(Protocol):
     def download(self, array: Array) -> np.ndarray:
         """An array on the host, to be read before it changes."""
 
-    def host_buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """An empty pinned array, in memory that is reused from one call to the next."""
-
     def pinned(self, array: np.ndarray) -> AbstractContextManager[bool]:
         """Lock a contiguous array in host memory for a block of code, and say if that worked."""
 

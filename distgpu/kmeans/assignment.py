@@ -5,6 +5,7 @@ import numpy as np
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.protocol import Array, Drift, Moves, Rows
+from distgpu.kmeans.means import Means
 from distgpu.kmeans.sums import Scales, Totals, scaled_weights
 from distgpu.runtime.block import Block
 from distgpu.runtime.table import Table
@@ -77,11 +78,12 @@ def label_rows(block: Block, centres: Array) -> tuple[Array, Array]:
 
 
 class Tally:
-    """One worker's totals, from round to round."""
+    """One worker's totals, from round to round, and the means that all the workers' totals give."""
 
     def __init__(self, table: Table, scales: Scales, n_clusters: int) -> None:
         self._table, self.scales, self._n_clusters = table, scales, n_clusters
         self._resident: Totals | None = None
+        self.means = Means(table, scales, n_clusters)
 
     def at(self, centres: Array) -> Totals:
         """They are not for changing, and hold until the next call."""

@@ -10,7 +10,6 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.protocol import Array, Rows
 from distgpu.kmeans.assignment import Tally, label_rows
-from distgpu.kmeans.means import cluster_means
 from distgpu.kmeans.repairs import fill_empty_clusters, split_large_clusters
 from distgpu.kmeans.seeding import seed_centres
 from distgpu.kmeans.sums import (
@@ -119,12 +118,12 @@ def _run(table: Table, tally: Tally, options: Options, tolerance: float, number:
 def _round(table: Table, tally: Tally, centres: Array, balance: bool) -> tuple[Array, Change]:
     totals, scales = tally.at(centres), tally.scales
     # A split moves centres too far from their means for an estimate of those to help.
-    means = cluster_means(table, totals, scales, centres, None if balance else tally.anticipate)
+    means = tally.means.of(totals, centres, None if balance else tally.anticipate)
     moved, change = _move_centres(table, centres, *means, balance)
     if not len(change.empty):
         return moved, change
     totals = fill_empty_clusters(table, centres, totals, scales, change.empty)
-    return _move_centres(table, centres, *cluster_means(table, totals, scales, centres), balance)
+    return _move_centres(table, centres, *tally.means.of(totals, centres), balance)
 
 
 def _move_centres(

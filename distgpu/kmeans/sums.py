@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import add
+from operator import add, iadd, sub
 
 import numpy as np
 
@@ -28,8 +28,17 @@ class Totals:
     sizes: Array
 
     def __add__(self, other: "Totals") -> "Totals":
-        weights = None if self.weights is None else self.weights + other.weights
-        return Totals(self.sums + other.sums, weights, self.sizes + other.sizes)
+        return self._combined(add, other)
+
+    def __iadd__(self, other: "Totals") -> "Totals":
+        return self._combined(iadd, other)
+
+    def __sub__(self, other: "Totals") -> "Totals":
+        return self._combined(sub, other)
+
+    def _combined(self, combine: Callable[[Array, Array], Array], other: "Totals") -> "Totals":
+        weights = None if self.weights is None else combine(self.weights, other.weights)
+        return Totals(combine(self.sums, other.sums), weights, combine(self.sizes, other.sizes))
 
     def copy(self) -> "Totals":
         return self.moved(lambda array: array.copy())

@@ -31,8 +31,9 @@ def with_limbs(work: Work, width: int, precision: Precision, limbs: int) -> Work
     sums, centres = 8 * limbs * values, precision.dtype.itemsize * values
     # Sums of the resident blocks, of all the blocks, and with the empty clusters refilled.
     model = 3 * sums + CENTRE_COPIES * centres + CLUSTER_BYTES * work.vectors
-    # A pinned copy, which may take twice its size, the parts that arrive, and their total.
-    return work._replace(model_bytes=model, shared_bytes=4 * sums + 4 * centres)
+    # On a device: the sums as last sent, and their change in two sizes. On its host: a pinned copy
+    # of that, which may take twice its size, the parts that arrive, and a range's total.
+    return work._replace(model_bytes=model, shared_bytes=7 * sums // 2 + 2 * centres)
 
 
 def label_types(precision: Precision) -> tuple[np.dtype, ...]:

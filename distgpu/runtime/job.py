@@ -20,7 +20,7 @@ class Work(NamedTuple):
     rounds: int = 1
     method: str = "auto"
     shared_bytes: int = 0
-    """The most that it holds on a host while workers exchange parts of the model."""
+    """What it holds as well, on a device and again on its host, if it has peers."""
     sample_rows: int = 0
     """How many rows it gathers on one device to search them, before there is a model."""
     sample_bytes: int = 0

@@ -180,7 +180,7 @@ class _Costs:
     def device(self, block: int, resident: int) -> int:
         streamed = min(2 * block, self.n_rows - resident) * self._held
         working = self._footprint.working(block) + 2 * block * self._result
-        modelling = working + self._demand.work.model_bytes
+        modelling = working + self._demand.work.model_bytes + self.shared
         return resident * self.kept + streamed + max(modelling, self._sampling)
 
     def block_sizes(self) -> list[int]:

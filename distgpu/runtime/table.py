@@ -1,8 +1,9 @@
 """What an algorithm sees of its rows, wherever they are."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -20,6 +21,8 @@ T = TypeVar("T")
 
 TAKES_A_BLOCK = 4
 """Rows are taken from a block in so many parts, since each is copied several times."""
+
+_copiers = ThreadPoolExecutor(4, "distgpu-copy")
 
 
 class Table:
@@ -77,6 +80,15 @@ class Table:
             rows[end : end + len(part)] = self.backend.asarray(part)
             end += len(part)
         return self.peers.broadcast(function(rows))
+
+    def join(self, parts: Sequence[np.ndarray], out: Array) -> None:
+        """Copy host arrays, end to end, into one on the device that has settled."""
+        starts = accumulate(map(len, parts), initial=0)
+        by_start = {start: part for start, part in zip(starts, parts, strict=False) if len(part)}
+        if pieces := [(start, start + len(part)) for start, part in by_start.items()]:
+            self.backend.fill(
+                out, pieces, lambda start, _, to: np.copyto(to, by_start[start]), _copiers
+            )
 
     def iterate(
         self, kind: type[State], start: Callable[[], State], step: Callable[[State], State]

@@ -53,7 +53,6 @@ def asarray(array: Any) -> np.ndarray:
 
 download = asarray
 upload = np.copyto
-host_buffer = np.empty
 
 
 def settle() -> None:

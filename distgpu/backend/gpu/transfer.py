@@ -1,6 +1,5 @@
 """Move arrays between the host and the GPU, through pinned memory where they are large."""
 
-import math
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -29,13 +28,10 @@ def asarray(array: Any) -> Array:
     return out
 
 
-def host_buffer(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return np.ndarray(shape, dtype, buffers.malloc(max(math.prod(shape) * dtype.itemsize, 1)))
-
-
 def download(array: Array) -> np.ndarray:
     with array.device:
-        return array.get(_own_stream(), out=host_buffer(array.shape, array.dtype))
+        out = np.ndarray(array.shape, array.dtype, buffers.malloc(max(array.nbytes, 1)))
+        return array.get(_own_stream(), out=out)
 
 
 def settle() -> None:
