@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import dask.array as da
 import dask.config
 import numpy as np
+import psutil
 import pytest
 import zarr
 from dask.utils import parse_bytes
@@ -20,6 +21,7 @@ from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.precision import FLOAT32
 from distgpu.backend.select import get_backend
 from distgpu.runtime import alone, room, shard
+from distgpu.runtime.dataset import Reading
 from distgpu.runtime.inputs import Home, as_input
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.memory import Demand, Device, NoRoomError, Plan, Room, make_plan
@@ -151,7 +153,10 @@ def test_rows_that_change_between_rounds_are_an_error(backend):
 
 
 def test_pinned_rows_are_read_once_and_the_others_each_pass(backend, monkeypatch, tmp_path):
-    rows, reads = distgpu.open(store(tmp_path / "x", X, 512)), np.zeros(len(X), int)
+    rows, reads = (
+        distgpu.open(store(tmp_path / "x", X, 512, compressors=None)),
+        np.zeros(len(X), int),
+    )
     read = rows._source.read
 
     def counting(start, stop, out):
@@ -163,6 +168,37 @@ def test_pinned_rows_are_read_once_and_the_others_each_pass(backend, monkeypatch
         KMeans(12, init=X[:12], max_iter=5, tol=0).fit(rows)
     assert set(reads[:3072]) == {1}
     assert set(reads[4096:]) == {5 + 2}  # the extents and the last labels take a pass each
+
+
+def test_a_chunk_longer_than_a_block_is_computed_once_a_pass(backend):
+    calls = []
+
+    def noted(chunk):
+        calls.append(len(chunk))
+        return chunk
+
+    rows = da.from_array(X, chunks=(2500, -1)).map_blocks(noted, meta=X[:0])
+    expected = distgpu.nearest(X, X[:9])
+    with forcing(block_rows=256):
+        assert_same_arrays(distgpu.nearest(rows, X[:9]), expected)
+    assert calls == [2500, 2500, 1000]
+
+
+def test_chunks_that_depend_on_one_another_must_fit_with_no_cluster():
+    rows = da.from_array(X, chunks=(500, -1))
+    rows = rows - rows.mean(axis=0)
+    assert_same_fit(KMeans(3).fit(rows), KMeans(3).fit(rows.compute()))
+    settings = {"distgpu.memory-limit": "500kB", "distgpu.backend": "cpu"}
+    with dask.config.set(settings), pytest.raises(NoRoomError, match="depend on one another"):
+        distgpu.nearest(rows, X[:3])
+
+
+def test_a_process_near_its_limit_still_runs_a_small_job(monkeypatch, tmp_path):
+    used = psutil.Process().memory_info()
+    monkeypatch.setattr("distributed.system.MEMORY_LIMIT", (used.rss - used.shared) / 0.85)
+    with dask.config.set({"distgpu.backend": "cpu"}):
+        found = distgpu.nearest(store(tmp_path / "x", X), X[:9])
+        assert_same_arrays(found, distgpu.nearest(X, X[:9]))
 
 
 @contextmanager
@@ -329,7 +365,17 @@ def test_a_plan_is_within_its_room_or_refused(n_rows, width, rounds, home, kind,
     limit, free, host = sizes
     searching = Searching(width, np.dtype("f4"), EUCLIDEAN, FLOAT32, 100)
     work = Work(100, (np.dtype("f4"),), 4000 * width, rounds, shared_bytes=800 * width)
-    demand = Demand(searching, work, home, 4 * width, True, home is Home.HOST, False, 64, 4096)
+    demand = Demand(
+        searching,
+        work,
+        home,
+        4 * width,
+        True,
+        home is Home.HOST,
+        False,
+        Reading(64, 4096, 1 << 20),
+        0,
+    )
     footprint = Footprint(0, 2 * width, 2 * width + 99, 9999, (Workspace(400, 1 << 24),))
     device = Device(kind, "any", footprint, 16, Room(free, free if kind == "cpu" else host))
     try:

@@ -57,7 +57,7 @@ def nearest(X: Any, Y: Any, metric: str = "euclidean", method: str = "auto") -> 
             "worker holds all of it. Search it in parts."
         )
     precision = precision_for(rows.dtype, others.dtype)
-    work = mapping_work(others.shape, precision.dtype, (precision.dtype, INDEX), method)
+    work = mapping_work(others.data, precision.dtype, (precision.dtype, INDEX), method)
     search = partial(_nearest_in_block, others.origin(), method)
     return map_rows(Job(rows, METRICS[metric], precision, work), search, others.in_memory())
 

@@ -81,6 +81,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     """
 
     saved_kind = "kmeans"
+    checkpoint: str | os.PathLike[str] | None = None  # for a pickle that has none
     labels_: Any
     distances_: Any
 
@@ -131,7 +132,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         rows, centres = self._fitted_input(X), self.cluster_centers_
         precision = precision_for(rows.dtype, centres.dtype)
         matrix = np.dtype((precision.dtype, (len(centres),)))
-        work = mapping_work(centres.shape, precision.dtype, (matrix,))
+        work = mapping_work(centres, precision.dtype, (matrix,))
         return map_rows_lazily(Job(rows, self._metric, precision, work), _to_centres, centres)[0]
 
     def score(self, X: Any, y: None = None, sample_weight: Any = None) -> float:

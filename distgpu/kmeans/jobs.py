@@ -9,9 +9,10 @@ from distgpu.backend.metrics import METRICS, Metric
 from distgpu.backend.precision import precision_for
 from distgpu.kmeans.lloyd import Options
 from distgpu.kmeans.parameters import as_weights, options_for
-from distgpu.kmeans.work import TYPICAL_ROUNDS, fit_work, labelling_work
+from distgpu.kmeans.work import TYPICAL_ROUNDS, fit_work, label_types
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job
+from distgpu.runtime.results import mapping_work
 
 
 def fit_job(parameters: Mapping[str, Any], X: Any, sample_weight: Any) -> tuple[Job, Options]:
@@ -25,5 +26,5 @@ def fit_job(parameters: Mapping[str, Any], X: Any, sample_weight: Any) -> tuple[
 
 def labelling_job(rows: Input, sample_weight: Any, metric: Metric, centres: np.ndarray) -> Job:
     precision = precision_for(rows.dtype, centres.dtype)
-    work = labelling_work(len(centres), rows.shape[1], precision)
+    work = mapping_work(centres, precision.dtype, label_types(precision))
     return Job(rows, metric, precision, work, as_weights(sample_weight, rows))

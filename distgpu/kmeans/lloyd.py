@@ -69,7 +69,8 @@ def fit_kmeans(table: Table, options: Options) -> tuple[Fit, Columns]:
     report(Advanced("reading"))
     table.peek(lambda block: block.backend.rehearse(block.rows, block.metric, options.n_clusters))
     scales = Scales.of(table)
-    table.require(with_limbs(table.work, table.width, table.precision, len(scales.rows.units)))
+    work = with_limbs(table.work, table.width, table.precision, len(scales.rows.units))
+    table.require(work._replace(cause="X's values span so wide a range that its sums are large. "))
     tally = Tally(table, scales, options.n_clusters)
 
     def start() -> Fit:

@@ -5,7 +5,6 @@ import numpy as np
 from distgpu.backend.precision import FLOAT64, Precision
 from distgpu.kmeans.seeding import seeding_size
 from distgpu.runtime.job import Work
-from distgpu.runtime.results import mapping_work
 
 TYPICAL_ROUNDS = 30
 CENTRE_COPIES = 10
@@ -38,7 +37,3 @@ def with_limbs(work: Work, width: int, precision: Precision, limbs: int) -> Work
 
 def label_types(precision: Precision) -> tuple[np.dtype, ...]:
     return np.dtype(np.int32), precision.dtype
-
-
-def labelling_work(n_clusters: int, width: int, precision: Precision) -> Work:
-    return mapping_work((n_clusters, width), precision.dtype, label_types(precision))

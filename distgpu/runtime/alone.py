@@ -1,6 +1,7 @@
 """Run a job in the calling process."""
 
 import gc
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -53,21 +54,21 @@ def attempt(
 
 
 def shrunk(plan: Plan) -> int:
-    """The limit to try once a plan has run out of memory, which another process must have taken."""
+    """The ceiling to try once a plan has run out of memory, which another process must have taken."""
     return max(plan.least_bytes, plan.device_bytes // 2)
 
 
 def run_alone(
     job: Job, backend: str, limit: float, keeper: JobKeeper, algorithm: Algorithm, *args: Any
 ) -> Outcome:
-    device, ceiling = get_backend(backend), limit
+    device, ceiling = get_backend(backend), math.inf
     while True:
-        plan = plan_here(job, backend, ceiling)
+        plan = plan_here(job, backend, limit, ceiling)
         try:
             shard = Shard(job, device, plan, keeper.checks_data)
             return attempt(shard, plan.rows, Peers(), keeper, algorithm, *args)
         except OutgrownError as outgrown:
-            job, ceiling = job._replace(work=outgrown.work), limit
+            job = job._replace(work=outgrown.work)
             continue
         except Exception as error:
             if not device.is_out_of_memory(error):

@@ -126,7 +126,6 @@ class _Coordinator:
             except OutgrownError as outgrown:
                 self.job = self.job._replace(work=outgrown.work)
                 self._demand = self._demand._replace(work=outgrown.work)
-                self._roster.ceilings.clear()
             except CrowdedError:
                 time.sleep(random.uniform(0, TURN_SECONDS))
             except _RegroupError as regroup:
@@ -157,7 +156,7 @@ class _Coordinator:
         job, workers, outcomes = self.job, list(shares), {}
         returned = job.rows.shape[0] * job.work.result_bytes
         most_bytes = returned * (job.rows.home is Home.HOST) + job.work.model_bytes / 16
-        fetch_seconds = self._watch.timeout * (1 + self._demand.read_overhead / BYTES_A_TIMEOUT)
+        fetch_seconds = self._watch.timeout * (1 + self._demand.reading.overhead / BYTES_A_TIMEOUT)
         started = ready = time.monotonic()
         with Attempt(self._watch, workers, most_bytes) as attempt:
             attempt.start()

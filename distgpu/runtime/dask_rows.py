@@ -15,10 +15,12 @@ from dask.optimization import cull
 from dask.utils import format_bytes
 
 from distgpu.backend.arrays import pieces_of, to_host
-from distgpu.runtime.dataset import Dataset
+from distgpu.backend.select import resolve_backend
+from distgpu.runtime.dataset import Dataset, Reading
 from distgpu.runtime.inputs import Input, is_dask, require_chunk_shape, stored_type
 from distgpu.runtime.memory import NoRoomError
 from distgpu.runtime.room import host_room
+from distgpu.runtime.settings import backend_setting, memory_limit
 
 MOST_SHARERS = 4
 """A task that more bands than this need would be computed too many times."""
@@ -43,10 +45,11 @@ class _Band(NamedTuple):
 
 class _Bands:
     def __init__(
-        self, name: str, like: Any, widths: list[tuple[int, ...]], bands: list[_Band]
+        self, name: str, like: Any, widths: list[tuple[int, ...]], bands: list[_Band], margin: int
     ) -> None:
         self.shape, self.dtype = like.shape, stored_type(like.dtype)
         self._name, self._widths, self._bands = name, widths, bands
+        self.margin = margin
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         computed = (band.stop - band.start for band in bands if not band.is_data)
         # A chunk, and the one that it is usually made from.
@@ -56,7 +59,7 @@ class _Bands:
         return f"the Dask array {self._name}"
 
     def narrowed(self, start: int, stop: int) -> "_Bands":
-        return _Bands(self._name, self, self._widths, self._touched(start, stop))
+        return _Bands(self._name, self, self._widths, self._touched(start, stop), self.margin)
 
     def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
         pieces = []
@@ -103,6 +106,9 @@ class DaskRows(Dataset):
         own = self._rows[rows]
         return DaskRows(self._source.narrowed(own.start, own.stop), own)
 
+    def reading(self) -> Reading:
+        return super().reading()._replace(margin=self._source.margin)
+
 
 def as_source(given: Input, client: Any) -> tuple[Input, Any]:
     """An input that a worker can read by itself, and any Dask array that must be held for that.
@@ -119,7 +125,15 @@ def as_source(given: Input, client: Any) -> tuple[Input, Any]:
         bands = _separate_bands(_computed(given))
     widths: Any = [()] if array.ndim == 1 else [(width,) for width in array.chunks[1]]
     assert bands is not None
-    return given._replace(data=DaskRows(_Bands(given.name, array, widths, bands))), held
+    source = _Bands(given.name, array, widths, bands, 2 * _largest_chunk(array))
+    return given._replace(data=DaskRows(source)), held
+
+
+def _largest_chunk(array: Any) -> int:
+    """Of any step in its graph. A worker may compute one, or read one back from disk for a peer."""
+    steps = (layer.collection_annotations or {} for layer in array.dask.layers.values())
+    sizes = (math.prod(s["chunksize"]) * s["dtype"].itemsize for s in steps if "chunksize" in s)
+    return max((int(size) for size in sizes if not math.isnan(size)), default=0)
 
 
 def _bands(array: Any, graph_of: Callable[[list[Any]], dict[Any, Any] | None]) -> list[_Band]:
@@ -161,11 +175,13 @@ def _computed(given: Input) -> Any:
     """Dask's threads keep what they compute in this process."""
     from distributed import futures_of
 
-    if given.data.nbytes > (room := host_room()):
+    limit = memory_limit() if resolve_backend(backend_setting()) == "cpu" else math.inf
+    if given.data.nbytes > (room := min(host_room(), limit)):
         raise NoRoomError(
             f"{given.name} is a Dask array whose chunks depend on one another, so all its "
             f"{format_bytes(given.data.nbytes)} are computed at once, and only "
-            f"{format_bytes(int(max(room, 0)))} is free. Write it to Zarr first, or use a cluster."
+            f"{format_bytes(int(max(room, 0)))} is free within distgpu.memory-limit. "
+            "Write it to Zarr first, or use a cluster."
         )
     if futures_of(given.data):
         import dask.array as da

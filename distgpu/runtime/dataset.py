@@ -4,7 +4,7 @@ import os
 import time
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import copy_context
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,6 +16,16 @@ from distgpu.formats.source import Source
 
 LAZY_CHUNK_BYTES = 64 << 20
 RETRY_SECONDS = (0.1, 0.5, 2.0, 8.0)
+
+
+class Reading(NamedTuple):
+    """What it takes one thread to read some rows."""
+
+    piece_rows: int
+    overhead: int = 0
+    """Bytes beside a piece's own. With any, a part of a piece costs as much as all of it."""
+    margin: int = 0
+    """Further bytes that it may take. They are left free if possible."""
 
 
 class Dataset:
@@ -46,10 +56,14 @@ class Dataset:
         """Name the file that holds a row."""
         return self._source.locate(self._rows[row])
 
-    def reading(self) -> tuple[int, int]:
-        """The most rows that a thread reads at once, and the bytes that it needs beside them."""
-        pieces = self._source.pieces(self._rows.start, self._rows.stop)
-        return max(stop - start for start, stop in pieces), self._source.overhead
+    def reading(self) -> Reading:
+        return Reading(max(map(len, self.pieces())), self._source.overhead)
+
+    def pieces(self) -> list[range]:
+        """Runs of these rows that are cheap to read whole."""
+        first = self._rows.start
+        pieces = self._source.pieces(first, self._rows.stop)
+        return [range(start - first, stop - first) for start, stop in pieces]
 
     def read(self, backend: Backend) -> Array:
         """Bring all the rows to a backend's device."""

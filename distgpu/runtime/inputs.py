@@ -13,7 +13,7 @@ import numpy as np
 from distgpu.backend.arrays import PIECE_BYTES, on_gpu, to_gpu
 from distgpu.backend.precision import MAX_WIDTH, STORED_TYPES
 from distgpu.backend.protocol import Array, Backend
-from distgpu.runtime.dataset import Dataset, open
+from distgpu.runtime.dataset import Dataset, Reading, open
 
 _SCAN_VALUES = 1 << 24
 
@@ -89,11 +89,11 @@ class Input(NamedTuple):
             owner = owner.base
         return not isinstance(owner, mmap.mmap)
 
-    def reading(self) -> tuple[int, int]:
-        """The most rows that a thread reads at once, and the bytes that it needs beside them."""
+    def reading(self) -> Reading:
         if isinstance(self.data, Dataset):
             return self.data.reading()
-        return max(1, PIECE_BYTES // (self.dtype.itemsize * math.prod(self.shape[1:]))), 0
+        fitting = PIECE_BYTES // (self.dtype.itemsize * math.prod(self.shape[1:]))
+        return Reading(min(max(1, fitting), self.shape[0]))
 
     def part(self, own: range) -> "Input":
         data = self.data[own.start : own.stop]

@@ -115,16 +115,15 @@ class Member:
         peers = Peers(rank, len(orders.workers), self)
         call = peers.broadcast(orders.call)
         shard = Shard(job, get_backend(orders.backend), orders.plan, self.checks_data)
-        value, function, model, arrays, digests, _ = attempt(
-            shard, orders.n_rows, peers, self, *call
-        )
-        arrays = arrays and list(map(to_host, arrays))
+        outcome = attempt(shard, orders.n_rows, peers, self, *call)
+        arrays = outcome.arrays and list(map(to_host, outcome.arrays))
+        value, digests = None if rank else outcome.value, outcome.digests
         if job.rows.home is not Home.LAZY:
-            return Outcome(None if rank else value, arrays=arrays)
+            return Outcome(value, arrays=arrays)
         results.finished[self.shard_name] = arrays or []
-        if rank or function is None:
-            return Outcome(None if rank else value, digests=digests)
-        return Outcome(value, function, to_host(model), None, digests)
+        if rank or outcome.function is None:
+            return Outcome(value, digests=digests)
+        return Outcome(value, outcome.function, to_host(outcome.model), digests=digests)
 
     def free_memory(self) -> None:
         self._inbox.clear()

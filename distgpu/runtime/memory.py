@@ -6,10 +6,12 @@ from typing import NamedTuple
 from dask.utils import format_bytes
 
 from distgpu.backend.footprint import Footprint, Searching
+from distgpu.runtime.dataset import Reading
 from distgpu.runtime.inputs import Home
 from distgpu.runtime.job import Job, Work
 
-LEAST_BLOCK_ROWS = 256
+LEAST_BLOCK_ROWS, LEAST_BLOCK_PAIRS = 256, 1 << 25
+"""A block has fewer rows than that only if they still meet about so many vectors in all."""
 STREAMED_BYTES = 256 << 20
 """A larger streamed block would only lengthen the wait for the first one."""
 STREAMING_SHARE = 0.75
@@ -43,20 +45,28 @@ class Demand(NamedTuple):
     can_lock: bool
     """Whether they can be pinned where they lie, with no copy."""
     weighted: bool
-    piece_rows: int
-    read_overhead: int
+    reading: Reading
+    weight_bytes: int
+    """What reading the weights takes."""
 
     @classmethod
     def of(cls, job: Job) -> "Demand":
-        rows, work = job.rows, job.work
+        rows, work, weights = job.rows, job.work, job.weights and job.weights.reading()
         width, dtype = rows.shape[1], rows.dtype
-        searching = Searching(width, dtype, job.metric, job.precision, work.vectors, work.method)
         size = dtype.itemsize + (rows.data.dtype != dtype) * rows.data.dtype.itemsize
-        piece_rows, overhead = rows.reading()
-        if weighted := job.weights is not None:
-            overhead = max(overhead, job.weights.reading()[1])
-        forms = rows.is_ready, rows.can_lock, weighted
-        return cls(searching, work, rows.home, width * size, *forms, piece_rows, overhead)
+        return cls(
+            Searching(width, dtype, job.metric, job.precision, work.vectors, work.method),
+            work,
+            rows.home,
+            copied_bytes=width * size,
+            is_ready=rows.is_ready,
+            can_lock=rows.can_lock,
+            weighted=weights is not None,
+            reading=rows.reading(),
+            weight_bytes=weights.overhead + 8 * weights.piece_rows
+            if weights and weights.overhead
+            else 0,
+        )
 
 
 class Room(NamedTuple):
@@ -96,39 +106,52 @@ class Plan(NamedTuple):
     """By how much the model may turn out larger, with no new plan."""
 
 
-def make_plan(demand: Demand, device: Device, n_rows: int, limit: float) -> Plan:
-    """The fastest plan within a device's room and a limit."""
-    costs, room, lazy = _Costs(demand, device, n_rows), device.room, demand.home is Home.LAZY
-    on_gpu, least = device.backend == "gpu", costs.device(min(n_rows, LEAST_BLOCK_ROWS), 0)
-    returned = costs.results if not lazy or demand.work.needs_results else 0
+def make_plan(
+    demand: Demand, device: Device, n_rows: int, limit: float, ceiling: float = math.inf
+) -> Plan:
+    """The fastest plan within a device's room and a limit, and if it can be, under a ceiling."""
+    costs, room, on_gpu = _Costs(demand, device, n_rows), device.room, device.backend == "gpu"
+    is_returned = demand.home is not Home.LAZY or demand.work.needs_results
+    returned = costs.results * is_returned
     returned_there = returned * (not on_gpu or demand.home is Home.DEVICE)
-    host = costs.shared + costs.reader
-    if on_gpu:
-        host += returned - returned_there
-        _require(host, room.host, "host memory", "Raise Dask's memory limit, or add memory.")
-    else:
-        least += host
-    _require(least, limit, "memory", "Raise distgpu.memory-limit.", is_limit=True)
-    kind, cure = ("GPU", "use a larger GPU") if on_gpu else ("host", "raise Dask's memory limit")
-    _require(least + returned_there, room.device, f"{kind} memory", f"Free some, or {cure}.")
-    budget = min(limit, room.device - returned_there)
 
-    spare = room.host - host if on_gpu else budget - least
-    readers = int(min(costs.most_readers, 1 + spare / 4 / max(costs.reader, 1)))
-    keeps_results = bool(returned) or costs.results <= spare / 3
-    host += (readers - 1) * costs.reader + costs.results * (keeps_results and not returned)
+    # What cannot be streamed. On the CPU, what the host needs is needed of the device.
+    host = costs.least_host + (returned - returned_there)
+    least = costs.device(costs.block_sizes()[-1], 0) + (0 if on_gpu else host)
+    _require(least, limit, _LIMIT, demand.work.cause)
+    _require(least + returned_there, room.device, _GPU if on_gpu else _HOST, demand.work.cause)
+    if on_gpu:
+        _require(host, room.host, _HOST, demand.work.cause)
+    budget = min(limit, max(ceiling, least), room.device - returned_there)
+
+    # The host's spare memory goes to readers and results first, and then to rows.
+    spare, margin = room.host - host if on_gpu else budget - least, demand.reading.margin
+    readers = int(min(costs.most_readers, 1 + spare / 4 / max(costs.reader + margin, 1)))
+    keeps_results = is_returned or costs.results <= spare / 3
+    host += (readers - 1) * costs.reader + costs.results * (keeps_results and not is_returned)
+    host += int(min(readers * margin, spare / 3))
     beside = 0 if on_gpu else host
     block, resident = _split(costs, budget - beside)
-
     pinned = 0
     if on_gpu and costs.is_repeated and demand.home is not Home.DEVICE:
         fitting = n_rows if demand.can_lock else (room.host - host) / demand.copied_bytes
         pinned = int(min(n_rows - resident, fitting))
         host += 0 if demand.can_lock else pinned * demand.copied_bytes
+
     peak = costs.device(block, resident) + beside
-    sizes = peak, host - beside, least, min(budget - peak, room.host - host) / 3
-    chunk = chunk_rows(demand.copied_bytes, demand.work, limit)
-    return Plan(n_rows, block, resident, pinned, readers, chunk, keeps_results, *sizes)
+    return Plan(
+        n_rows,
+        block_rows=block,
+        resident_rows=resident,
+        pinned_rows=pinned,
+        readers=readers,
+        chunk_rows=chunk_rows(demand.copied_bytes, demand.work, limit),
+        keeps_results=keeps_results,
+        device_bytes=peak,
+        host_bytes=host - beside,
+        least_bytes=least,
+        spare_bytes=min(budget - peak, room.host - host) / 3,
+    )
 
 
 def chunk_rows(row_bytes: int, work: Work, limit: float) -> int:
@@ -167,12 +190,13 @@ class _Costs:
         self._result = work.result_bytes
         self.results, self.shared = n_rows * self._result, work.shared_bytes
 
+        piece_rows, overhead, _ = demand.reading
+        piece = piece_rows * demand.copied_bytes
         # A pinned buffer is rounded up to a power of two.
-        staging = (
-            2 * min(demand.piece_rows, n_rows) * demand.copied_bytes * (on_gpu and not is_here)
-        )
-        self.reader = demand.read_overhead + staging
-        self.most_readers = min(device.readers, math.ceil(n_rows / demand.piece_rows) + 1)
+        self.reader = overhead + 2 * piece * (on_gpu and not is_here)
+        self.most_readers = min(device.readers, math.ceil(n_rows / piece_rows) + 1)
+        # The last piece that was decoded is kept.
+        self.least_host = self.shared + self.reader + piece * bool(overhead) + demand.weight_bytes
 
         sample = 2 * work.sample_rows * searching.width * searching.precision.dtype.itemsize
         self._sampling = sample + footprint.working(work.sample_rows) + work.sample_bytes
@@ -185,18 +209,26 @@ class _Costs:
 
     def block_sizes(self) -> list[int]:
         """From the longest down. Powers of two tend to line up with the storage's chunks."""
-        flops = 2 * self._demand.searching.width * self._demand.work.vectors
-        longest = min(self.n_rows, max(LEAST_BLOCK_ROWS, int(BLOCK_FLOPS / flops)))
-        powers = range((longest - 1).bit_length() - 1, LEAST_BLOCK_ROWS.bit_length() - 2, -1)
+        width, vectors = self._demand.searching.width, self._demand.work.vectors
+        least = min(LEAST_BLOCK_ROWS, max(1, LEAST_BLOCK_PAIRS // vectors))
+        longest = min(self.n_rows, max(least, int(BLOCK_FLOPS / (2 * width * vectors))))
+        powers = range((longest - 1).bit_length() - 1, least.bit_length() - 2, -1)
         return [longest, *(1 << power for power in powers)]
 
 
-def _require(need: int, room: float, memory: str, cure: str, is_limit: bool = False) -> None:
+_LIMIT = "memory", "the limit is {}. Raise distgpu.memory-limit."
+_GPU = "GPU memory", "only {} is free. Free some, or use a larger GPU."
+_HOST = (
+    "host memory",
+    "only {} is free. Free some, or on a cluster raise the workers' memory_limit.",
+)
+
+
+def _require(need: int, room: float, kind: tuple[str, str], cause: str) -> None:
     if need > room:
-        available = format_bytes(int(max(room, 0)))
-        shortage = f"the limit is {available}" if is_limit else f"only {available} is free"
         # Rounded up, so that the size in the message is enough.
-        raise (OverLimitError if is_limit else NoRoomError)(
-            f"This job needs at least {format_bytes(math.ceil(need * 1.01))} of {memory} on a "
-            f"worker, even with its rows streamed, and {shortage}. {cure}"
+        size, shortage = format_bytes(math.ceil(need * 1.01)), format_bytes(int(max(room, 0)))
+        raise (OverLimitError if kind is _LIMIT else NoRoomError)(
+            f"{cause}This job needs at least {size} of {kind[0]} wherever it runs, even with its "
+            f"rows streamed, and {kind[1].format(shortage)}"
         )

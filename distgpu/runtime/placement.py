@@ -25,6 +25,7 @@ class Candidate(NamedTuple):
     device: Device
     threads: int
     limit: float
+    ceiling: float
 
     @property
     def flops(self) -> float:
@@ -107,7 +108,9 @@ def _shares(demand: Demand, n_rows: int, workers: dict[str, Candidate]) -> dict[
     edges = [min(n_rows, blocks * rank // count * LEAST_BLOCK_ROWS) for rank in range(count + 1)]
     shares = {}
     for (address, worker), ends in zip(workers.items(), pairwise(edges), strict=True):
-        plan = make_plan(demand, worker.device, len(rows := range(*ends)), worker.limit)
+        plan = make_plan(
+            demand, worker.device, len(rows := range(*ends)), worker.limit, worker.ceiling
+        )
         shares[address] = Share(rows, worker.device, plan, worker.flops)
     return shares
 

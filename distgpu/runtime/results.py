@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from distgpu.formats.saved import ResultWriter
 
 CHUNKS_A_WRITE = 4
-MODEL_COPIES = 3
-"""As it was sent, on the device, and as the metric sees it."""
 
 finished: dict[str, Sequence[np.ndarray]] = {}
 """By a shard's name, the results that a job left in this process for its chunks to pick up."""
@@ -50,10 +48,12 @@ class Holder(NamedTuple):
 
 
 def mapping_work(
-    shape: tuple[int, ...], real: np.dtype, results: tuple[np.dtype, ...], method: str = "auto"
+    model: Any, real: np.dtype, results: tuple[np.dtype, ...], method: str = "auto"
 ) -> Work:
-    """The work of meeting each row once with the vectors of a model of this shape."""
-    return Work(shape[0], results, MODEL_COPIES * shape[0] * shape[1] * real.itemsize, 1, method)
+    """The work of meeting each row once with a model's vectors, which are computed as `real`."""
+    (vectors, width), size = model.shape, model.dtype.itemsize
+    model_bytes = vectors * width * (size + real.itemsize * (model.dtype != real))
+    return Work(vectors, results, model_bytes, method=method)
 
 
 def map_table(table: Table, function: RowFunction, model: Array) -> tuple[None, Columns]:
@@ -72,7 +72,7 @@ def lazy_results(
     import dask.array as da
     from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-    work = mapping_work(model.shape, job.precision.dtype, job.work.results, job.work.method)
+    work = mapping_work(model, job.precision.dtype, job.work.results, job.work.method)
     job, name = job._replace(work=work, weights=None), f"rows-{uuid.uuid4().hex}"
     key, chunks = model_key or f"model-{name}", list(_chunks(holders))
     sizes, first = tuple(len(own) for _, own, _ in chunks), job.rows.first_row

@@ -14,8 +14,8 @@ from distgpu.runtime.memory import Demand, Device, Plan, Room, make_plan
 
 DEVICE_SHARE, HOST_SHARE = 0.9, 0.8
 """Of what is free. The rest is for kernels, for gaps in a pool, and for other programs."""
-WORKER_SHARE = 0.7
-"""Of Dask's limit for a worker, which by default pauses at 0.8."""
+WORKER_SHARE, FATAL_SHARE = 0.7, 0.95
+"""Of Dask's limit for a worker, which by default pauses at 0.8 and is killed at 0.95."""
 SMALL_BYTES = 256 << 20
 """A job this small is not worth the time that measuring takes."""
 KEPT_PLANS = 256
@@ -26,13 +26,14 @@ _small_plans: dict[tuple[Any, ...], Plan | None] = {}
 def host_room(worker: Any = None) -> float:
     from distributed.system import MEMORY_LIMIT  # a container's or a batch system's, if any
 
-    limit = MEMORY_LIMIT * HOST_SHARE
-    if worker and worker.memory_manager.memory_limit:
-        limit = min(limit, worker.memory_manager.memory_limit * WORKER_SHARE)
     used = psutil.Process().memory_info()
     # Mapped files count as resident, though the system drops them when it must.
     own = used.rss - getattr(used, "shared", 0)
-    return min(limit - own, psutil.virtual_memory().available * HOST_SHARE)
+    room = min(MEMORY_LIMIT - own, psutil.virtual_memory().available) * HOST_SHARE
+    if limit := worker and worker.memory_manager.memory_limit:
+        # A worker that is already that full still has room for a small job.
+        return min(room, max(limit * WORKER_SHARE - own, (limit * FATAL_SHARE - own) / 4))
+    return room
 
 
 def machine_room(backend: str) -> Room:
@@ -71,14 +72,16 @@ def small_plan(job: Job, backend: str, limit: float) -> Plan | None:
     return _small_plans.get(key)
 
 
-def plan_here(job: Job, backend: str, limit: float) -> Plan:
+def plan_here(job: Job, backend: str, limit: float, ceiling: float = math.inf) -> Plan:
     """The plan for a job that runs in this process alone."""
-    if plan := small_plan(job, backend, limit):
+    if plan := ceiling == math.inf and small_plan(job, backend, limit):
         return plan
     on_device = backend == "gpu" and job.rows.home is Home.DEVICE
-    return _plan(job, backend, Room(_gpu_room()) if on_device else measure_room(backend), limit)
+    return _plan(
+        job, backend, Room(_gpu_room()) if on_device else measure_room(backend), limit, ceiling
+    )
 
 
-def _plan(job: Job, backend: str, room: Room, limit: float) -> Plan:
+def _plan(job: Job, backend: str, room: Room, *limits: float) -> Plan:
     demand = Demand.of(job._replace(work=job.work._replace(shared_bytes=0)))
-    return make_plan(demand, describe_device(backend, demand, room), job.rows.shape[0], limit)
+    return make_plan(demand, describe_device(backend, demand, room), job.rows.shape[0], *limits)

@@ -92,6 +92,6 @@ class Roster:
             room, machine = reply.device.room, reply.machine
             device = min(room.device, machine.device / devices[reply.host, reply.device_id])
             room = Room(device, min(room.host, machine.host / hosts[reply.host]))
-            limit = min(self._limit, self.ceilings.get(worker, self._limit))
-            found[worker] = Candidate(reply.device._replace(room=room), reply.threads, limit)
+            limits = self._limit, self.ceilings.get(worker, self._limit)
+            found[worker] = Candidate(reply.device._replace(room=room), reply.threads, *limits)
         return found

@@ -20,5 +20,6 @@ def footprint(searching: Searching) -> Footprint:
     pair_bytes = 4 * PAIR_VALUES
     most_pairs = threads * max(BLOCK_VALUES // (2 * PAIR_VALUES), centres)
     pairs = Workspace(pair_bytes * centres, pair_bytes * most_pairs)
-    screens = 2 * centres * (4 * width + PASSING)
-    return Footprint(prepared, TRACKED, PASSING, screens + centres * prepared, (scores, pairs))
+    # The centres in that frame, and an eighth of them again when they move.
+    screens = centres * (5 * width + PASSING + (width + 2) * size * metric.unit_rows)
+    return Footprint(prepared, TRACKED, PASSING, screens, (scores, pairs))

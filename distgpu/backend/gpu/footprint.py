@@ -39,5 +39,6 @@ def footprint(searching: Searching) -> Footprint:
     if method == "split" or split_is_faster(1, centres, width):
         products = PRODUCT_BYTES if method == "split" else AUTO_PRODUCTS
         workspaces.append(Workspace(8 * padded, 2 * max(products, 4 * tiles.rows * padded)))
-    sketches = 2 * padded * (2 * tiles.width + CENTRE_EDGE + prepared)
+    # The centres, and an eighth of them again when they move.
+    sketches = (padded + centres // 8 + CENTRE_PADDING) * (2 * tiles.width + CENTRE_EDGE + prepared)
     return Footprint(prepared, tracked, passing, sketches + ROUNDING, tuple(workspaces))
