@@ -54,7 +54,7 @@ def attempt(
 
 
 def shrunk(plan: Plan) -> int:
-    """The ceiling to try once a plan has run out of memory, which another process must have taken."""
+    """The ceiling to try once a plan has run out of memory, as when another process took it."""
     return max(plan.least_bytes, plan.device_bytes // 2)
 
 
