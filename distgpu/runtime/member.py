@@ -195,9 +195,11 @@ class Member:
         try:
             while not wait([pending], CHECK_SECONDS).done:
                 self._pulse()
+            # Dask may keep a connection's error. Raised here, it would keep these frames' rows too.
+            error = CancelledError() if pending.cancelled() else pending.exception()
+            if isinstance(error, OSError | CancelledError):
+                raise PeerLostError(f"a worker could not reach another: {error}")
             return pending.result()
-        except (OSError, CancelledError) as error:
-            raise PeerLostError(f"a worker could not reach another: {error}") from None
         finally:
             pending.cancel()
 

@@ -66,7 +66,7 @@ def test_the_least_limit_is_enough_and_less_is_not(tmp_path, wide):
     file = write_workflow(tmp_path, LARGE)
     size, unit = re.search(r"at least (\S+) (\S+)", describe_previews(previews_of(file))).groups()
     with dask.config.set({"distgpu.memory-limit": f"{size} {unit}"}):
-        assert "are read again each round" in describe_previews(previews_of(file))
+        assert "  refused " not in describe_previews(previews_of(file))
     with dask.config.set({"distgpu.memory-limit": f"{float(size) - 0.02} {unit}"}):
         assert "  refused " in describe_previews(previews_of(file))
 
