@@ -24,13 +24,13 @@ from distgpu.backend.select import get_backend, resolve_backend
 from distgpu.runtime.local_cluster import local_cluster
 from distgpu.runtime.settings import backend_setting
 
-WIDTH, CHUNK_ROWS, ROUNDS = 128, 16_384, 5
+WIDTH, CHUNK_ROWS, ROUNDS, REPEATS = 128, 16_384, 5, 2
 CASES = {"cpu": (200e6, 256), "gpu": (1e9, 4_096)}
 """The limit, and the number of clusters."""
 
 
-def peaks_during(call: Callable[[], object], *gauges: Callable[[], int]) -> list[int]:
-    """How far each gauge rose, read every few milliseconds."""
+def peaks_during(call: Callable[[], object], *gauges: Callable[[], int]) -> list[float]:
+    """The seconds that a call takes, and how far each gauge rose, read every few milliseconds."""
     readings, stop = [[gauge() for gauge in gauges]], threading.Event()
 
     def watch() -> None:
@@ -38,12 +38,14 @@ def peaks_during(call: Callable[[], object], *gauges: Callable[[], int]) -> list
             readings.append([gauge() for gauge in gauges])
 
     (watcher := threading.Thread(target=watch)).start()
+    start = time.perf_counter()
     try:
         call()
+        seconds = time.perf_counter() - start
     finally:
         stop.set()
         watcher.join()
-    return list(np.max(readings, axis=0) - readings[0])
+    return [seconds, *(np.max(readings, axis=0) - readings[0])]
 
 
 def main() -> None:
@@ -78,14 +80,12 @@ def main() -> None:
         def fit(times: int) -> None:
             model.fit(rows[: times * count]).save(Path(folder, "clusters"))
 
+        gauges = on_device, lambda: psutil.Process().memory_info().rss
         with dask.config.set({"distgpu.memory-limit": int(limit)}):
             fit(1)  # starts the backend, and compiles
             for times in (1, 2, 10, 20):
-                start = time.perf_counter()
-                peaks = peaks_during(
-                    partial(fit, times), on_device, lambda: psutil.Process().memory_info().rss
-                )
-                seconds = time.perf_counter() - start
+                runs = [peaks_during(partial(fit, times), *gauges) for _ in range(REPEATS)]
+                seconds, peaks = min(run[0] for run in runs), np.max(runs, axis=0)[1:]
                 row(megabytes(times * limit), milliseconds(seconds), *map(megabytes, peaks))
 
 
