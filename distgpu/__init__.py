@@ -7,12 +7,22 @@ from distgpu.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from distgpu.distances.nearest import nearest
+    from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
     from distgpu.kmeans.estimator import KMeans
     from distgpu.loading import load
     from distgpu.runtime.dataset import Dataset, open
     from distgpu.workflow import run
 
-__all__ = ["Dataset", "KMeans", "load", "nearest", "open", "run"]
+__all__ = [
+    "Dataset",
+    "KMeans",
+    "load",
+    "nearest",
+    "open",
+    "pairwise_distances",
+    "pairwise_kernels",
+    "run",
+]
 
 # Each name is imported when it is first used, so that the command line starts at once.
 _MODULES = {
@@ -21,6 +31,8 @@ _MODULES = {
     "load": "loading",
     "nearest": "distances.nearest",
     "open": "runtime.dataset",
+    "pairwise_distances": "distances.pairwise",
+    "pairwise_kernels": "distances.pairwise",
     "run": "workflow",
 }
 

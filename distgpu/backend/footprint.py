@@ -17,6 +17,7 @@ class Searching(NamedTuple):
     precision: Precision
     centres: int
     method: str = "auto"
+    """One of `nearest`'s, or "matrix" for `pairwise` and `sum_terms`."""
 
 
 class Workspace(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from distgpu.backend.footprint import Footprint, Searching
-from distgpu.backend.metrics import Metric
+from distgpu.backend.metrics import Finish, Metric, Terms
 from distgpu.backend.precision import Precision
 
 Array: TypeAlias = Any
@@ -136,6 +136,15 @@ class Backend(Protocol):
 
     def matrix(self, rows: Rows, centres: Rows, metric: Metric) -> Array:
         """The reference distance from every row to every centre."""
+
+    def pairwise(self, rows: Rows, others: Rows, metric: Metric, finish: Finish | None) -> Array:
+        """As `matrix`, by a matrix product, and so only within the bounds of docs/accuracy.md.
+
+        An entry's bits depend on its row and on `others`, and never on the rest of `rows`.
+        """
+
+    def sum_terms(self, rows: Rows, others: Rows, terms: Terms) -> Array:
+        """The distance from every row to every other. An entry's bits depend on its pair alone."""
 
     def nearest(
         self, rows: Rows, centres: Rows, metric: Metric, method: str

@@ -1,6 +1,5 @@
 """Each row's exact nearest neighbour."""
 
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -9,8 +8,9 @@ import numpy as np
 from distgpu.backend.metrics import METRICS
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, NonFiniteError
+from distgpu.distances.choices import require_choice
 from distgpu.runtime.block import Block
-from distgpu.runtime.inputs import Origin, as_input
+from distgpu.runtime.inputs import Origin, as_input, require_same_width
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import map_rows
 from distgpu.runtime.results import mapping_work
@@ -47,10 +47,7 @@ def nearest(X: Any, Y: Any, metric: str = "euclidean", method: str = "auto") -> 
     require_choice("metric", metric, METRICS)
     require_choice("method", method, METHODS)
     rows, others = as_input(X, "X"), as_input(Y, "Y")
-    if rows.shape[1] != others.shape[1]:
-        raise ValueError(
-            f"X has {rows.shape[1]} columns and Y has {others.shape[1]}. They must be as wide."
-        )
+    require_same_width(rows, others)
     if others.shape[0] > MAX_CANDIDATES:
         raise ValueError(
             f"Y has {others.shape[0]:,} rows, and the limit is {MAX_CANDIDATES:,}, since every "
@@ -70,8 +67,3 @@ def _nearest_in_block(
     except NonFiniteError:
         origin.require_finite(block.backend, centres)
         raise
-
-
-def require_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

@@ -11,7 +11,7 @@ from sklearn.utils import check_random_state
 from distgpu.backend.arrays import to_host
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import MAX_CLUSTERS
-from distgpu.distances.nearest import require_choice
+from distgpu.distances.choices import require_choice
 from distgpu.kmeans.lloyd import Options
 from distgpu.runtime.inputs import Home, Input, as_input
 

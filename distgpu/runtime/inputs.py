@@ -240,3 +240,11 @@ def _with_known_chunks(array: Any) -> Any:
 
     with dask.config.set({} if current_client() else {"scheduler": "threads"}):
         return array.copy().compute_chunk_sizes()
+
+
+def require_same_width(rows: Input, others: Input) -> None:
+    if rows.shape[1] != others.shape[1]:
+        raise ValueError(
+            f"{rows.name} has {rows.shape[1]} columns and {others.name} has {others.shape[1]}. "
+            "They must be as wide."
+        )

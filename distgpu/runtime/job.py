@@ -25,6 +25,8 @@ class Work(NamedTuple):
     """How many rows it gathers on one device to search them, before there is a model."""
     sample_bytes: int = 0
     """What it holds beside those."""
+    row_copies: int = 0
+    """How many copies of a block's rows it makes while it works on them."""
     cause: str = ""
     """A sentence for a refusal, if the model is larger than its shape suggests."""
     needs_results: bool = False

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from distgpu.backend.arrays import to_gpu, to_host
 from distgpu.backend.protocol import Array
 from distgpu.backend.select import get_backend, resolve_backend
@@ -76,15 +74,21 @@ def _map_at_once(job: Job, function: RowFunction, model: Array) -> tuple[Any, ..
         return None
 
 
-def map_rows_lazily(job: Job, function: RowFunction, model: np.ndarray) -> tuple[Any, ...]:
-    """The same for results larger than the rows: never sent anywhere, and lazy for lazy rows."""
-    if job.rows.home is not Home.LAZY:
+def map_rows_lazily(
+    job: Job, function: RowFunction, model: Array, always: bool = False
+) -> tuple[Any, ...]:
+    """The same for results larger than the rows: lazy for lazy rows, or `always`."""
+    if job.rows.home is not Home.LAZY and not always:
         backend, keeper = resolve_backend(backend_setting()), JobKeeper(job)
         outcome = run_alone(job, backend, memory_limit(), keeper, map_table, function, model)
         return _present(job, outcome)
+    if job.rows.home is Home.DEVICE:
+        job = job._replace(rows=job.rows._replace(data=to_host(job.rows.data), home=Home.HOST))
     held = job.rows.checked() if is_dask(job.rows.data) else None
     step = chunk_rows(job.rows.shape[1] * job.rows.dtype.itemsize, job.work, memory_limit())
-    return lazy_results(job, function, model, [Holder(range(job.rows.shape[0]), step)], held)
+    return lazy_results(
+        job, function, to_host(model), [Holder(range(job.rows.shape[0]), step)], held
+    )
 
 
 def preview(job: Job) -> dict[str, tuple[str, Plan]]:

@@ -188,6 +188,8 @@ class _Costs:
         self._held = self.loaded + footprint.prepared + WEIGHT_BYTES * demand.weighted
         self.kept = self._held + footprint.tracked + NOTE_BYTES
         self._result = work.result_bytes
+        real_row = searching.width * searching.precision.dtype.itemsize
+        self._passing = 2 * self._result + work.row_copies * real_row
         self.results, self.shared = n_rows * self._result, work.shared_bytes
 
         piece_rows, overhead, _ = demand.reading
@@ -198,12 +200,12 @@ class _Costs:
         # The last piece that was decoded is kept.
         self.least_host = self.shared + self.reader + piece * bool(overhead) + demand.weight_bytes
 
-        sample = 2 * work.sample_rows * searching.width * searching.precision.dtype.itemsize
+        sample = 2 * work.sample_rows * real_row
         self._sampling = sample + footprint.working(work.sample_rows) + work.sample_bytes
 
     def device(self, block: int, resident: int) -> int:
         streamed = min(2 * block, self.n_rows - resident) * self._held
-        working = self._footprint.working(block) + 2 * block * self._result
+        working = self._footprint.working(block) + block * self._passing
         modelling = working + self._demand.work.model_bytes + self.shared
         return resident * self.kept + streamed + max(modelling, self._sampling)
 

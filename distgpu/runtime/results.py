@@ -1,5 +1,6 @@
 """Per-row results of lazy input: Dask arrays that can be computed again from its source."""
 
+import os
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from distgpu.backend.protocol import Array
 from distgpu.backend.select import resolve_backend
 from distgpu.runtime.alone import run_alone
 from distgpu.runtime.columns import Columns, RowFunction
+from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Home, Input, current_client, is_dask, load, require_reachable
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.keeper import JobKeeper
@@ -180,3 +182,12 @@ def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
             watch.finish(client.persist(stored), "a result")
     else:
         da.store(sources, targets, lock=False, scheduler="threads")
+
+
+def write_array(path: str | os.PathLike[str], array: Any) -> Any:
+    """Save a Dask array as a result's `matrix`, and return one that reads it from there."""
+    from distgpu.formats.saved import read_result, write_result
+
+    with write_result(path, "matrix", {}, {}) as writer:
+        write_arrays(writer, {"matrix": array})
+    return Dataset(read_result(path).source("matrix")).to_dask()

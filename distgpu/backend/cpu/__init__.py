@@ -20,7 +20,9 @@ from distgpu.backend.cpu.device import (
 from distgpu.backend.cpu.digest import digest
 from distgpu.backend.cpu.footprint import footprint
 from distgpu.backend.cpu.nearest import nearest, track
+from distgpu.backend.cpu.pairwise import pairwise
 from distgpu.backend.cpu.reference import matrix, pair_distances, prepare
+from distgpu.backend.cpu.sum_terms import sum_terms
 
 __all__ = [
     "accumulate",
@@ -40,11 +42,13 @@ __all__ = [
     "matrix",
     "nearest",
     "pair_distances",
+    "pairwise",
     "pinned",
     "prepare",
     "rehearse",
     "release_memory",
     "settle",
+    "sum_terms",
     "track",
     "upload",
     "xp",

@@ -89,15 +89,20 @@ def thread_count() -> int:
     return cpu_threads.get() or _default_threads()
 
 
-def side_by_side(work: Callable[[int, int], T], ranges: Sequence[tuple[int, int]]) -> list[T]:
-    """Call `work(start, stop)` for each range, on threads that each give BLAS one thread."""
+def side_by_side(
+    work: Callable[[int, int], T], ranges: Sequence[tuple[int, int]], one_blas_thread: bool = False
+) -> list[T]:
+    """Call `work(start, stop)` for each range, on threads that each give BLAS one thread.
+
+    A lone range leaves BLAS its own threads, unless its bits reach a result.
+    """
     threads, go_on = min(thread_count(), len(ranges)), pulse.get()
 
     def call(bounds: tuple[int, int]) -> T:
         go_on()
         return work(*bounds)
 
-    if threads <= 1:
+    if threads <= 1 and not one_blas_thread:
         return list(map(call, ranges))
     with _blas_lock, _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
         return list(pool.map(call, ranges))

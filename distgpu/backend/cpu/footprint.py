@@ -2,6 +2,7 @@
 
 from distgpu.backend.cpu.device import BLOCK_VALUES, thread_count
 from distgpu.backend.cpu.nearest import LEAST_BLOCK_ROWS, PAIR_VALUES
+from distgpu.backend.cpu.pairwise import LEAST_OTHERS, TILE_OTHERS, TILE_ROWS
 from distgpu.backend.footprint import Footprint, Searching, Workspace
 
 TRACKED = 20
@@ -11,9 +12,14 @@ PASSING = 160
 
 
 def footprint(searching: Searching) -> Footprint:
-    width, dtype, metric, precision, centres, _ = searching
+    width, dtype, metric, precision, centres, method = searching
     size, threads = precision.dtype.itemsize, thread_count()
     prepared = width * size * (dtype != precision.dtype) + (width + 2) * size * metric.unit_rows
+    if method == "matrix":
+        # A thread holds a tile of each side and several of their entries, in float64.
+        others = min(centres + LEAST_OTHERS, TILE_OTHERS)
+        tiles = threads * (16 * width * (TILE_ROWS + others) + 96 * TILE_ROWS * others)
+        return Footprint(prepared, 0, PASSING, tiles + centres * (width + 2) * size, ())
     # A thread holds some rows in a screen's frame, their scores, and copies of the unproven ones.
     values = centres + 2 * width + 4
     scores = Workspace(4 * values, 4 * threads * max(2 * BLOCK_VALUES, LEAST_BLOCK_ROWS * values))

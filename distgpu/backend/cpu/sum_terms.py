@@ -1,0 +1,98 @@
+"""Whole matrices of the metrics that are no matrix product, summed in float64 column by column."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numba
+import numpy as np
+
+from distgpu.backend.cpu.device import compiled, side_by_side
+from distgpu.backend.metrics import Terms
+from distgpu.backend.protocol import Rows
+from distgpu.backend.terms import fingerprint, gap, rebound
+
+TILE_ROWS, TILE_OTHERS = 256, 128
+
+
+@numba.njit(inline="always")
+def _where(condition: bool, chosen: float, otherwise: float) -> float:
+    return chosen if condition else otherwise
+
+
+def scalar(function: Callable[..., float]) -> Callable[..., float]:
+    """One of `backend.terms`, for a compiled loop to call on numbers."""
+    return numba.njit(rebound(function, {"where": _where}), error_model="numpy")
+
+
+term = gap
+"""Each copy of `_add_up` has its own."""
+
+
+def _add_up(x: np.ndarray, columns: np.ndarray, norm: float, totals: np.ndarray) -> None:
+    """The other rows are transposed, so that every SIMD lane follows a pair of its own."""
+    width, count = columns.shape
+    largest = np.empty(count)
+    for row in range(len(x)):
+        total = totals[row]
+        total[:], largest[:] = 0, 0
+        for column in range(width):
+            value, others = np.float64(x[row, column]), columns[column]
+            if norm == 1:
+                for other in range(count):
+                    total[other] += term(value, np.float64(others[other]))
+            else:
+                for other in range(count):
+                    largest[other] = max(largest[other], term(value, np.float64(others[other])))
+        if norm == 1:
+            continue
+        # Powers are taken of shares of the largest term, so that none over- or underflows.
+        for column in range(width if norm < np.inf else 0):
+            value, others = np.float64(x[row, column]), columns[column]
+            for other in range(count):
+                total[other] += (term(value, np.float64(others[other])) / largest[other]) ** norm
+        for other in range(count):
+            is_scaled = 0 < largest[other] < np.inf
+            total[other] = largest[other] * (total[other] ** (1 / norm) if is_scaled else 1.0)
+
+
+@cache
+def _adding(function: Callable[..., float]) -> Callable[..., None]:
+    loop = rebound(_add_up, {"term": scalar(function)})
+    loop.__qualname__ = f"_add_up_{fingerprint(function)}"
+    return compiled(loop)
+
+
+def finished(
+    terms: Terms, totals: np.ndarray, divisors: np.ndarray | None, width: int
+) -> np.ndarray:
+    """Distances from the sums of their terms."""
+    with np.errstate(all="ignore"):
+        if divisors is not None:
+            return np.where(totals == 0, 0, totals / divisors)
+        return (
+            np.sqrt(np.maximum(totals, 0)) if terms.root else totals / (width if terms.mean else 1)
+        )
+
+
+def sum_terms(rows: Rows, others: Rows, terms: Terms) -> np.ndarray:
+    (count, width), length = rows.values.shape, len(others.values)
+    out = np.empty((count, length), rows.precision.dtype)
+
+    def measure(x_start: int, y_start: int) -> None:
+        x = rows.values[x_start : x_start + TILE_ROWS]
+        columns = np.ascontiguousarray(others.values[y_start : y_start + TILE_OTHERS].T)
+
+        def add_up(function: Callable[..., float]) -> np.ndarray:
+            _adding(function)(
+                x, columns, terms.norm, totals := np.empty((len(x), columns.shape[1]))
+            )
+            return totals
+
+        divisors = None if terms.divisor is None else add_up(terms.divisor)
+        with np.errstate(over="ignore"):
+            part = out[x_start : x_start + TILE_ROWS, y_start : y_start + TILE_OTHERS]
+            part[...] = finished(terms, add_up(terms.term), divisors, width)
+
+    tiles = [(x, y) for x in range(0, count, TILE_ROWS) for y in range(0, length, TILE_OTHERS)]
+    side_by_side(measure, tiles)
+    return out

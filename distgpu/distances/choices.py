@@ -1,0 +1,50 @@
+"""Turn a metric's or a Gram kernel's name and parameters into its entry in the table."""
+
+import math
+from collections.abc import Collection
+from numbers import Real
+
+from distgpu.backend.metrics import (
+    ALIASES,
+    DISTANCES,
+    GRAM_ALIASES,
+    GRAM_KERNELS,
+    Distance,
+    Finish,
+    Terms,
+)
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def distance_for(metric: str, p: float) -> Distance:
+    require_choice("metric", metric, [*DISTANCES, *ALIASES])
+    distance = DISTANCES[ALIASES.get(metric, metric)]
+    if metric != "minkowski":
+        return distance
+    if isinstance(p, bool) or not (isinstance(p, Real) and p > 0):
+        raise ValueError(f"p must be a number above 0, or infinity, not {p!r}.")
+    assert isinstance(distance.measure, Terms)
+    return DISTANCES["euclidean"] if p == 2 else Distance(distance.measure._replace(norm=float(p)))
+
+
+def gram_kernel_for(
+    metric: str, width: int, gamma: float | None, degree: float, coef0: float
+) -> tuple[Distance, Finish | None]:
+    require_choice("metric", metric, [*GRAM_KERNELS, *GRAM_ALIASES])
+    measure, function = GRAM_KERNELS[GRAM_ALIASES.get(metric, metric)]
+    gamma = _number("gamma", 1 / width if gamma is None else gamma, least=0)
+    numbers = gamma, _number("coef0", coef0), _number("degree", degree, least=0)
+    return Distance(measure), None if function is None else Finish(function, *numbers)
+
+
+def _number(name: str, value: float, least: float = -math.inf) -> float:
+    if isinstance(value, bool) or not (
+        isinstance(value, Real) and math.isfinite(value) and value >= least
+    ):
+        bound = "" if least == -math.inf else f" of {least} or more"
+        raise ValueError(f"{name} must be a finite number{bound}, not {value!r}.")
+    return float(value)

@@ -1,0 +1,42 @@
+"""Rows as a metric wants them: centred, scaled to sum 1, or as zeros and ones."""
+
+import numpy as np
+
+from distgpu.backend.metrics import INNER_PRODUCT, View
+from distgpu.backend.precision import Precision
+from distgpu.backend.protocol import Array, Backend, Rows
+from distgpu.runtime.inputs import Origin
+
+COPIES = 3
+"""The most copies of some rows that viewing them makes at once."""
+
+
+def viewed(
+    backend: Backend, values: Array, view: View, precision: Precision, origin: Origin
+) -> Array:
+    """Each row's bits depend on that row alone. One outside the metric's domain is an error."""
+    origin.require_finite(backend, values)
+    if view is View.AS_IS:
+        return values
+    xp, values = backend.xp, values.astype(precision.dtype)
+    if view is View.NONZERO:
+        return (values != 0).astype(precision.dtype)
+    lowest, highest = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True)
+    # A power of two changes no digit, and keeps the sums in range.
+    values = xp.ldexp(values, -xp.frexp(xp.maximum(highest, -lowest))[1])
+    ones = Rows(xp.ones((1, values.shape[1]), precision.dtype), precision)
+
+    def sums() -> Array:
+        """In the reference's order, which a library's sum would not keep for every shape."""
+        return backend.matrix(Rows(values, precision), ones, INNER_PRODUCT)
+
+    if view is View.CENTRED:
+        for _ in range(2):  # the second time takes out the first mean's rounding
+            values -= sums() / values.shape[1]
+        return values * (lowest < highest)
+    if (is_bad := (lowest < 0) | (highest == 0)).any():
+        row = int(is_bad.argmax())
+        fault = "a negative value" if lowest[row, 0] < 0 else "only zeros"
+        origin.refuse(row, f"{fault}, which this metric cannot scale to a distribution,")
+    values /= sums()
+    return values if view is View.SHARES else xp.sqrt(values * np.float32(0.5))
