@@ -19,6 +19,7 @@ from distgpu.backend.gpu.moves import count_labels, list_moves
 from distgpu.backend.gpu.nearest import nearest
 from distgpu.backend.gpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.gpu.rehearsal import rehearse
+from distgpu.backend.gpu.sum_terms import sum_terms
 from distgpu.backend.gpu.tracker import track
 from distgpu.backend.gpu.transfer import (
     asarray,
@@ -53,6 +54,7 @@ __all__ = [
     "rehearse",
     "release_memory",
     "settle",
+    "sum_terms",
     "track",
     "upload",
     "xp",
