@@ -36,14 +36,14 @@ def faiss_nearest(rows: np.ndarray, centres: np.ndarray) -> float:
     return faiss.knn(rows, centres, 1)[0].sum(dtype=float)
 
 
-def best_of(repeats: int, function: Callable[..., float], *args: Any) -> tuple[float, float]:
+def best_of(repeats: int, function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
     """The shortest time in seconds, and the result."""
     runs = []
     for _ in range(repeats):
         start = time.perf_counter()
         result = function(*args)
         runs.append((time.perf_counter() - start, result))
-    return min(runs)
+    return min(runs, key=lambda run: run[0])
 
 
 def compare(rows: np.ndarray, repeats: int) -> None:
@@ -63,6 +63,22 @@ def compare(rows: np.ndarray, repeats: int) -> None:
             )
 
 
+def compare_knn(rows: np.ndarray, repeats: int) -> None:
+    queries = load_fashion_mnist("test")[0].astype(np.float32)
+    print(
+        "\n| knn of the test rows | distgpu | Faiss | Speed-up | Faiss's neighbours that are ours |"
+    )
+    print("|---|---|---|---|---|")
+    distgpu.knn(queries[:9], rows[:99], 3)  # compiles the loops
+    for k in (10, 100):
+        (ours, our_ids), (theirs, their_ids) = (
+            best_of(repeats, lambda search=search, k=k: search(queries, rows, k)[1])
+            for search in (distgpu.knn, faiss.knn)
+        )
+        shared = np.mean([np.isin(*pair).mean() for pair in zip(their_ids, our_ids, strict=True)])
+        print(f"| k = {k} | {ours:.2f} s | {theirs:.2f} s | {theirs / ours:.1f} | {shared:.5f} |")
+
+
 def show_quality(rows: np.ndarray) -> None:
     print(f"\nInertia a row with k = 100 and the defaults, at most {MOST_INERTIA_A_ROW:,.0f}:")
     for seed in range(5):
@@ -79,6 +95,7 @@ def main() -> None:
     print(f"{len(rows):,} x {rows.shape[1]} float32, {options.threads} thread(s)\n")
     with threadpool_limits(options.threads), dask.config.set({"distgpu.backend": "cpu"}):
         compare(rows, options.repeats)
+        compare_knn(rows, options.repeats)
         show_quality(rows)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from distgpu.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from distgpu.distances.knn import knn
     from distgpu.distances.nearest import nearest
     from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
     from distgpu.kmeans.estimator import KMeans
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Dataset",
     "KMeans",
+    "knn",
     "load",
     "nearest",
     "open",
@@ -28,6 +30,7 @@ __all__ = [
 _MODULES = {
     "Dataset": "runtime.dataset",
     "KMeans": "kmeans.estimator",
+    "knn": "distances.knn",
     "load": "loading",
     "nearest": "distances.nearest",
     "open": "runtime.dataset",

@@ -17,7 +17,8 @@ class Searching(NamedTuple):
     precision: Precision
     centres: int
     method: str = "auto"
-    """One of `nearest`'s, or "matrix" for `pairwise` and `sum_terms`."""
+    """One of `nearest`'s, or "matrix" for `pairwise` and `sum_terms`, or "within room" for
+    operations that keep to a size that their caller counts."""
 
 
 class Workspace(NamedTuple):

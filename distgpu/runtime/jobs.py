@@ -10,7 +10,7 @@ from distgpu.runtime import progress
 from distgpu.runtime.alone import Outcome, run_alone
 from distgpu.runtime.block import Block
 from distgpu.runtime.columns import RowFunction
-from distgpu.runtime.inputs import Home, current_client, is_dask, load
+from distgpu.runtime.inputs import Home, Input, current_client, is_dask, load
 from distgpu.runtime.job import Job
 from distgpu.runtime.keeper import JobKeeper
 from distgpu.runtime.memory import Plan, chunk_rows
@@ -123,8 +123,13 @@ def _present(job: Job, outcome: Outcome) -> tuple[Any, ...]:
     if outcome.arrays is None:
         everything = [Holder(range(job.rows.shape[0]), outcome.chunk_rows, outcome.digests)]
         return lazy_results(job, outcome.function, to_host(outcome.model), everything)
-    if job.rows.home is not Home.LAZY:
-        return tuple(map(to_gpu if job.rows.home is Home.DEVICE else to_host, outcome.arrays))
+    return tuple(in_form_of(job.rows, array) for array in outcome.arrays)
+
+
+def in_form_of(rows: Input, result: Array) -> Any:
+    """A per-row result in the form that suits this input."""
+    if rows.home is not Home.LAZY:
+        return to_gpu(result) if rows.home is Home.DEVICE else to_host(result)
     import dask.array as da
 
-    return tuple(da.from_array(to_host(array), name=False) for array in outcome.arrays)
+    return da.from_array(to_host(result), name=False)

@@ -9,17 +9,22 @@ TRACKED = 20
 """A label and two bounds."""
 PASSING = 160
 """Ids, scores and bounds, most of them eight bytes each."""
+ENTRY = 88
+"""A matrix entry that has to be measured directly."""
 
 
 def footprint(searching: Searching) -> Footprint:
     width, dtype, metric, precision, centres, method = searching
     size, threads = precision.dtype.itemsize, thread_count()
     prepared = width * size * (dtype != precision.dtype) + (width + 2) * size * metric.unit_rows
+    if method == "within room":
+        return Footprint(prepared, 0, 0, 0, ())
     if method == "matrix":
-        # A thread holds a tile of each side and several of their entries, in float64.
+        # A thread holds a tile of each side and their product, in float64.
         others = min(centres + LEAST_OTHERS, TILE_OTHERS)
-        tiles = threads * (16 * width * (TILE_ROWS + others) + 96 * TILE_ROWS * others)
-        return Footprint(prepared, 0, PASSING, tiles + centres * (width + 2) * size, ())
+        tiles = threads * (16 * width * (TILE_ROWS + others) + 8 * TILE_ROWS * others)
+        entries = Workspace(ENTRY * others, threads * ENTRY * TILE_ROWS * others)
+        return Footprint(prepared, 0, PASSING, tiles + centres * (width + 2) * size, (entries,))
     # A thread holds some rows in a screen's frame, their scores, and copies of the unproven ones.
     values = centres + 2 * width + 4
     scores = Workspace(4 * values, 4 * threads * max(2 * BLOCK_VALUES, LEAST_BLOCK_ROWS * values))

@@ -114,7 +114,11 @@ class Screen:
 
     def least(self, scores: np.ndarray, squares: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Turn one upper bound for each row into a lower bound."""
-        return scores - 2.01 * self._error(squares) * self.reach[labels] - self.doubt[labels]
+        return scores - self.spread(squares) * self.reach[labels] - self.doubt[labels]
+
+    def spread(self, squares: np.ndarray) -> np.ndarray:
+        """How far each row's bounds lie apart, for each unit of a centre's reach."""
+        return 2.01 * self._error(squares)
 
     def _error(self, squares: np.ndarray) -> np.ndarray:
         return (np.sqrt(squares) + FLOOR) * self.rounding

@@ -1,0 +1,74 @@
+"""Exact k nearest: screen all pairs, and measure those that may reach a row's k-th best."""
+
+import numpy as np
+
+from distgpu.backend.cpu.device import compiled, side_by_side, thread_count
+from distgpu.backend.cpu.reference import reference
+from distgpu.backend.cpu.screen import Frame, Screen, at_most
+from distgpu.backend.metrics import Metric
+from distgpu.backend.protocol import Rows
+from distgpu.backend.selection import PAIR_BYTES, Neighbours
+
+BLOCK_ROWS = 512
+
+
+@compiled
+def _replace_lowest(heap: np.ndarray, value: float) -> None:
+    place, child = 0, 1
+    while child < len(heap):
+        if child + 1 < len(heap) and heap[child + 1] < heap[child]:
+            child += 1
+        if heap[child] >= value:
+            break
+        heap[place], place, child = heap[child], child, 2 * child + 1
+    heap[place] = value
+
+
+@compiled
+def _kth_lower_bounds(
+    scores: np.ndarray, spreads: np.ndarray, reach: np.ndarray, doubt: np.ndarray, k: int
+) -> np.ndarray:
+    """`Screen.least` of each score, of which a heap keeps a row's k highest."""
+    bounds, heap = np.empty(len(scores)), np.empty(k)
+    for row in range(len(scores)):
+        heap[:] = -np.inf
+        own, lowest = scores[row], heap[0]
+        for other in range(len(own)):
+            if own[other] > lowest:
+                bound = own[other] - spreads[row] * reach[other] - doubt[other]
+                if bound > lowest:
+                    _replace_lowest(heap, bound)
+                    lowest = heap[0]
+        bounds[row] = lowest
+    return bounds
+
+
+def top_k(rows: Rows, others: Rows, k: int, metric: Metric, room: int) -> Neighbours:
+    row_frame = Frame.around(rows, centred=False) if metric.product else None
+    screen, length = Screen(others, metric, Frame.around(others), row_frame), len(others.values)
+    # Half of a thread's room is for its scores and their marks, and half for the marked pairs.
+    half = room // thread_count() // 2
+    step = max(1, min(BLOCK_ROWS, half // (5 * length + 4 * rows.values.shape[1])))
+
+    def search(start: int, stop: int) -> Neighbours:
+        ids = np.arange(start, stop)
+        placed, squares = screen.place(rows, ids)
+        scores = placed @ screen.placed.T
+        threshold = _kth_lower_bounds(scores, screen.spread(squares), screen.reach, screen.doubt, k)
+        if not metric.product:
+            threshold -= rows.precision.error * at_most(threshold, squares) ** 2
+        if rows.units is not None:
+            threshold[rows.units[ids, 1] == 0] = -np.inf
+        with np.errstate(over="ignore"):
+            marks = scores >= np.nextafter(threshold.astype(np.float32), -np.inf)[:, None]
+        is_crowded = np.count_nonzero(marks) * PAIR_BYTES > half
+        batch, parts = max(1, half // (length * PAIR_BYTES)) if is_crowded else len(ids), []
+        for first in range(0, len(ids), batch):
+            i, j = np.divmod(np.flatnonzero(marks[first : first + batch]), length)
+            distances = reference(rows, others, i + (start + first), j, metric)
+            parts.append(Neighbours.among(np, k, i, j, -distances if metric.product else distances))
+        return Neighbours.stacked(np, parts)
+
+    count = len(rows.values)
+    ranges = [(start, min(start + step, count)) for start in range(0, count, step)]
+    return Neighbours.stacked(np, side_by_side(search, ranges))

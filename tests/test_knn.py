@@ -1,0 +1,117 @@
+"""Exact neighbours, against a stable sort of the whole matrix."""
+
+import tracemalloc
+
+import dask.array as da
+import dask.config
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import distgpu
+from distgpu import knn
+from distgpu.backend.metrics import DISTANCES, METRICS
+from tests.matrix_oracles import true_distances
+from tests.oracles import assert_same_arrays, backend_matrix, gaussian, store
+from tests.test_pairwise import drawn
+
+X = gaussian(3000, 11)
+
+
+@pytest.mark.parametrize("metric", DISTANCES)
+@settings(max_examples=20)
+@given(
+    seed=st.integers(0, 2**32),
+    counts=st.tuples(st.integers(1, 40), st.integers(1, 40)),
+    share=st.floats(0, 1),
+    width=st.sampled_from([1, 7, 200]),
+    scale=st.sampled_from([1e-12, 1, 1e12]),
+    offset=st.sampled_from([0, 1e3]),
+    dtype=st.sampled_from([np.float32, np.float64, np.float16, np.uint8]),
+    room=st.sampled_from([30_000, 1 << 29]),
+)
+def test_each_metric(
+    backend, monkeypatch, metric, seed, counts, share, width, scale, offset, dtype, room
+):
+    monkeypatch.setattr("distgpu.distances.knn.SEARCH_BYTES", room)
+    both = drawn(seed, sum(counts), width, scale, offset, dtype, metric)
+    queries, data, k = both[: counts[0]], both[counts[0] :], max(1, round(share * counts[1]))
+    distances, indices = knn(queries, data, k, metric, p=3)
+    sign = -1 if metric == "inner_product" else 1
+    if metric in METRICS:
+        reference = backend_matrix(backend, queries, data, metric)
+        assert_array_equal(indices, np.argsort(sign * reference, axis=1, kind="stable")[:, :k])
+        assert_array_equal(distances, np.take_along_axis(reference, indices, 1), strict=True)
+        return
+    truth, power = (
+        true_distances(queries, data, metric, 3),
+        1 + (metric in ("hellinger", "jensenshannon")),
+    )
+    is_absolute = metric in ("correlation", "hellinger", "jensenshannon", "kl_divergence")
+    for expected in np.sort(truth)[:, :k], np.take_along_axis(truth, indices, 1):
+        assert_allclose(distances**power, expected**power, rtol=1e-5, atol=5e-6 * is_absolute)
+    assert (np.lexsort((indices, distances)) == np.arange(k)).all()
+    assert all(len(set(row)) == k for row in indices)
+
+
+def test_the_first_neighbour_is_the_nearest(backend):
+    for metric in METRICS:
+        found = (column[:, 0] for column in knn(X, X[:200] * 1.01, 1, metric))
+        for ours, expected in zip(found, distgpu.nearest(X, X[:200] * 1.01, metric), strict=True):
+            assert_array_equal(ours, expected)
+
+
+def test_products_that_are_all_negative_over_many_blocks(backend, tmp_path):
+    queries, data = np.abs(X[:40]), -np.abs(X)
+    expected = knn(queries, data, 7, "inner_product")
+    assert_array_equal(expected[1], np.argsort(-queries.astype(float) @ data.T)[:, :7])
+    with dask.config.set({"distgpu.memory-limit": "4MB"}):
+        assert_same_arrays(knn(queries, data, 7, "inner_product"), expected)
+
+
+def test_a_zero_row_has_neighbours_under_cosine(backend):
+    distances, indices = knn(np.zeros((1, 11), np.float32), X, 3, "cosine")
+    assert (distances.tolist(), indices.tolist()) == ([[1, 1, 1]], [[0, 1, 2]])
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+def test_either_side_or_both_may_be_spread_over_a_cluster(client, metric, monkeypatch, tmp_path):
+    data = np.vstack([X, X[:900]])
+    few, many = knn(X[:50], data, 20, metric), knn(data, X[:50], 20, metric)
+    path = store(tmp_path / "x", data)
+    assert_same_arrays(knn(X[:50], path, 20, metric), few)
+    assert_same_arrays(knn(path, X[:50], 20, metric), many)
+    monkeypatch.setattr("distgpu.distances.knn.MODEL_BYTES", 60_000)
+    found = knn(da.from_array(X[:50], chunks=7), da.from_array(data, chunks=999), 20, metric)
+    assert isinstance(found[0], da.Array)
+    assert_same_arrays(found, few)
+
+
+@pytest.mark.parametrize("counts", [(300, 40_000), (40_000, 300)])
+def test_no_whole_matrix_is_held(counts):
+    queries, data = (np.resize(X[:5], (count, 11)) for count in counts)
+    with dask.config.set({"distgpu.memory-limit": "20MB", "distgpu.backend": "cpu"}):
+        knn(queries[:9], data[:9], 3)
+        tracemalloc.start()
+        distances, _ = knn(queries, data, 3)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert not distances.any()
+    assert peak < 20e6
+
+
+@pytest.mark.parametrize("k", [0, 3001, 2.0, True])
+def test_k_is_within_the_rows(k):
+    with pytest.raises(ValueError, match=rf"from 1 to the 3,000 rows of data, not {k}"):
+        knn(X[:3], X, k)
+
+
+@pytest.mark.parametrize("side", ["queries", "data"])
+@pytest.mark.parametrize("other", [5, 3000])
+def test_a_bad_row_is_named(backend, side, other):
+    spoiled = X[:500].copy()
+    spoiled[444] = np.nan
+    with pytest.raises(ValueError, match=f"{side} has NaN or infinity in row 444"):
+        knn(**{"queries": X[:other], "data": X[:other], side: spoiled}, k=2)
