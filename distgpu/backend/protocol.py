@@ -12,6 +12,7 @@ import numpy as np
 from distgpu.backend.footprint import Footprint, Searching
 from distgpu.backend.metrics import Finish, Metric, Terms
 from distgpu.backend.precision import Precision
+from distgpu.backend.sparse import SparseRows
 
 Array: TypeAlias = Any
 """A NumPy array on the CPU backend, and a CuPy array on the GPU backend."""
@@ -146,10 +147,18 @@ class Backend(Protocol):
     def sum_terms(self, rows: Rows, others: Rows, terms: Terms) -> Array:
         """The distance from every row to every other. An entry's bits depend on its pair alone."""
 
+    def sparse_terms(
+        self, rows: SparseRows, others: SparseRows, terms: Terms, finish: Finish | None
+    ) -> Array:
+        """As `sum_terms`, in the type of the values. Only a plain sum counts the rows' fills."""
+
     def nearest(
         self, rows: Rows, centres: Rows, metric: Metric, method: str
     ) -> tuple[Array, Array]:
         """Each row's best reference distance, and the lowest centre that has it."""
+
+    def top_k(self, rows: Rows, others: Rows, k: int, metric: Metric, room: int) -> Any:
+        """Each row's k best by the reference, as `Neighbours`, with `room` bytes of scratch."""
 
     def track(self, rows: Rows, metric: Metric, n_centres: int) -> Tracker: ...
 

@@ -37,6 +37,18 @@ def span(x: Real, y: Real) -> Real:
     return absolute(x + y)
 
 
+def squared_gap(x: Real, y: Real) -> Real:
+    return (x - y) * (x - y)
+
+
+def product(x: Real, y: Real) -> Real:
+    return x * y
+
+
+def plus(x: Real, y: Real) -> Real:
+    return x + y
+
+
 def relative_gap(x: Real, y: Real) -> Real:
     size = absolute(x) + absolute(y)
     return absolute(x - y) / where(size > 0, size, 1.0)

@@ -13,12 +13,14 @@ from distgpu.backend.protocol import Array
 from distgpu.backend.select import get_backend
 from distgpu.distances import views
 from distgpu.distances.choices import distance_for, gram_kernel_for
+from distgpu.distances.sparse import sparse_matrix
 from distgpu.runtime.block import Block
 from distgpu.runtime.inputs import Input, as_input, load, require_same_width
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import map_rows_lazily
 from distgpu.runtime.memory import NoRoomError
 from distgpu.runtime.results import mapping_work, write_array
+from distgpu.runtime.sparse_inputs import SparseInput, as_sparse_input, is_sparse
 
 Path: TypeAlias = str | os.PathLike[str] | None
 
@@ -32,9 +34,10 @@ def pairwise_distances(
 
     Parameters
     ----------
-    X : array, Dataset or path of shape (n, d)
-    Y : array, Dataset or path of shape (m, d), or None for `X`
-        Every worker gets a copy.
+    X : array, sparse matrix, Dataset or path of shape (n, d)
+    Y : array, sparse matrix, Dataset or path of shape (m, d), or None for `X`
+        Every worker gets a copy. If either is sparse, both are compared as sparse rows, in the
+        calling process.
     metric : str
         euclidean, sqeuclidean, cosine, inner_product, correlation, manhattan, chebyshev,
         minkowski, canberra, braycurtis, hellinger, jensenshannon, kl_divergence, hamming,
@@ -48,7 +51,7 @@ def pairwise_distances(
     -------
     float32 or float64 array of shape (n, m)
         NumPy for a NumPy `X` and CuPy for a device array. For the rest, and with `out`, a lazy
-        Dask array.
+        Dask array. A SciPy matrix counts as NumPy, and CuPy's as a device array.
 
     Examples
     --------
@@ -85,9 +88,11 @@ def pairwise_kernels(
     return _matrix(rows, others, *gram_kernel_for(metric, rows.shape[1], gamma, degree, coef0), out)
 
 
-def _inputs(X: Any, Y: Any) -> tuple[Input, Input]:
-    rows = as_input(X, "X")
-    others = rows if Y is None else as_input(Y, "Y")
+def _inputs(X: Any, Y: Any) -> tuple[Any, Any]:
+    """Two `Input`s, or two `SparseInput`s."""
+    convert: Any = as_sparse_input if is_sparse(X) or is_sparse(Y) else as_input
+    rows = convert(X, "X")
+    others = rows if Y is None else convert(Y, "Y")
     require_same_width(rows, others)
     return rows, others
 
@@ -109,6 +114,9 @@ def matrix_job(rows: Input, others: Input, distance: Distance) -> Job:
 def _matrix(
     rows: Input, others: Input, distance: Distance, finish: Finish | None, out: Path
 ) -> Any:
+    if isinstance(rows, SparseInput) and isinstance(others, SparseInput):
+        matrix = sparse_matrix(rows, others, distance, finish, lazily=out is not None)
+        return matrix if out is None else write_array(out, matrix)
     job = matrix_job(rows, others, distance)
     model = others.in_memory()
     backend = get_backend("gpu" if on_gpu(model) else "cpu")

@@ -34,9 +34,18 @@ def viewed(
         for _ in range(2):  # the second time takes out the first mean's rounding
             values -= sums() / values.shape[1]
         return values * (lowest < highest)
-    if (is_bad := (lowest < 0) | (highest == 0)).any():
+    require_distributions(lowest[:, 0] < 0, highest[:, 0] == 0, origin)
+    return as_shares(backend, values, sums(), view)
+
+
+def require_distributions(has_negative: Array, lacks_positive: Array, origin: Origin) -> None:
+    if (is_bad := has_negative | lacks_positive).any():
         row = int(is_bad.argmax())
-        fault = "a negative value" if lowest[row, 0] < 0 else "only zeros"
+        fault = "a negative value" if has_negative[row] else "only zeros"
         origin.refuse(row, f"{fault}, which this metric cannot scale to a distribution,")
-    values /= sums()
-    return values if view is View.SHARES else xp.sqrt(values * np.float32(0.5))
+
+
+def as_shares(backend: Backend, values: Array, sums: Array, view: View) -> Array:
+    """Overwrites `values`."""
+    values /= sums
+    return values if view is View.SHARES else backend.xp.sqrt(values * np.float32(0.5))

@@ -22,7 +22,9 @@ from distgpu.backend.cpu.footprint import footprint
 from distgpu.backend.cpu.nearest import nearest, track
 from distgpu.backend.cpu.pairwise import pairwise
 from distgpu.backend.cpu.reference import matrix, pair_distances, prepare
+from distgpu.backend.cpu.sparse import sparse_terms
 from distgpu.backend.cpu.sum_terms import sum_terms
+from distgpu.backend.cpu.top_k import top_k
 
 __all__ = [
     "accumulate",
@@ -48,7 +50,9 @@ __all__ = [
     "rehearse",
     "release_memory",
     "settle",
+    "sparse_terms",
     "sum_terms",
+    "top_k",
     "track",
     "upload",
     "xp",

@@ -1,0 +1,101 @@
+"""Sparse rows, and the array code for them that both backends share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+
+RUN = 128
+"""So many entries of a row are summed ahead, and a pair that shares none of them takes the sum."""
+
+ENTRY_BYTES, ROW_BYTES, PAIR_BYTES = 96, 128, 80
+"""The most memory that checking, viewing and comparing sparse rows takes, for each of these."""
+
+
+@dataclass(frozen=True, eq=False)
+class SparseRows:
+    """Row i has the entries from `starts[i]` to `stops[i]`, by rising column. Indices are int64."""
+
+    starts: Array
+    stops: Array
+    columns: Array
+    values: Array
+    width: int
+    fills: Array | None = None
+    """Each row's value in its other columns, if that is not 0."""
+    posted_columns: Array | None = None
+    posted_rows: Array | None = None
+    """The entries by column. They tell which pairs of rows need no merging."""
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @property
+    def lengths(self) -> Array:
+        return self.stops - self.starts
+
+    def moved(self, move: Callable[[Array], Array]) -> "SparseRows":
+        arrays = {name: value for name, value in vars(self).items() if hasattr(value, "dtype")}
+        return replace(self, **{name: move(array) for name, array in arrays.items()})
+
+
+def owners(xp: ModuleType, stops: Array, entries: Array) -> Array:
+    """The row that each of these entries is in."""
+    return xp.searchsorted(stops, entries, side="right")
+
+
+def entry_rows(xp: ModuleType, rows: SparseRows) -> Array:
+    return owners(xp, rows.stops, xp.arange(len(rows.values)))
+
+
+def counts_before(xp: ModuleType, flags: Array) -> Array:
+    """How many flags are set before each position, and in all."""
+    counts = xp.zeros(len(flags) + 1, np.int64)
+    counts[1:] = xp.cumsum(flags)
+    return counts
+
+
+def only(xp: ModuleType, rows: SparseRows, is_kept: Array) -> SparseRows:
+    before = counts_before(xp, is_kept)
+    entries = rows.columns[is_kept], rows.values[is_kept]
+    return SparseRows(before[rows.starts], before[rows.stops], *entries, rows.width)
+
+
+def empty_row(xp: ModuleType, like: SparseRows) -> SparseRows:
+    zero = xp.zeros(1, np.int64)
+    return SparseRows(zero, zero, zero[:0], xp.zeros(0, like.values.dtype), like.width)
+
+
+def of_zeros(function: Callable[..., Any]) -> float:
+    """What a column adds that neither row has."""
+    with np.errstate(all="ignore"):
+        return float(function(0.0, 0.0))
+
+
+def runs_of(xp: ModuleType, rows: SparseRows) -> SparseRows:
+    """Each run as a row, at its first entry's number // RUN. Rows in between are never used.
+
+    Runs count from their row's start, so that no cut of the rows changes a sum's bits.
+    """
+    inside = xp.arange(RUN - 1, max(len(rows.values), RUN - 1), RUN)
+    ids = owners(xp, rows.stops, inside)
+    starts = inside - (inside - rows.starts[ids]) % RUN
+    return replace(rows, starts=starts, stops=xp.minimum(starts + RUN, rows.stops[ids]))
+
+
+def with_postings(xp: ModuleType, rows: SparseRows) -> SparseRows:
+    order = xp.argsort(rows.columns)
+    return replace(
+        rows, posted_columns=rows.columns[order], posted_rows=owners(xp, rows.stops, order)
+    )
+
+
+def posting_ranges(xp: ModuleType, rows: SparseRows, others: SparseRows) -> list[Array]:
+    """For each entry of `rows`, where its column starts and stops in the others' postings."""
+    return [
+        xp.searchsorted(others.posted_columns, rows.columns, side) for side in ("left", "right")
+    ]

@@ -1,0 +1,170 @@
+"""Turn a sparse matrix of any format into checked rows, or say what is wrong with it."""
+
+import sys
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distgpu.backend.arrays import on_gpu, to_host
+from distgpu.backend.precision import MAX_WIDTH, precision_for
+from distgpu.backend.protocol import Array, Backend
+from distgpu.backend.select import get_backend
+from distgpu.backend.sparse import SparseRows, entry_rows, only, owners
+from distgpu.runtime.inputs import Origin, as_input, stored_type
+
+
+class SparseInput(NamedTuple):
+    """The arrays of a CSR matrix, as NumPy's or CuPy's. Only `offsets` has been checked."""
+
+    origin: Origin
+    offsets: np.ndarray
+    """On the host, where blocks are cut."""
+    columns: Array
+    values: Array
+    width: int
+
+    @property
+    def name(self) -> str:
+        return self.origin.name
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.offsets) - 1, self.width
+
+    @property
+    def dtype(self) -> np.dtype:
+        return precision_for(stored_type(self.values.dtype)).dtype
+
+    def part(self, own: range) -> "SparseInput":
+        offsets = self.offsets[own.start : own.stop + 1]
+        entries = slice(int(offsets[0]), int(offsets[-1]))
+        origin = self.origin._replace(first_row=self.origin.first_row + own.start)
+        return SparseInput(
+            origin, offsets - offsets[0], self.columns[entries], self.values[entries], self.width
+        )
+
+    def on_host(self) -> "SparseInput":
+        return self._replace(columns=to_host(self.columns), values=to_host(self.values))
+
+    def load(self, backend: Backend, dtype: np.dtype) -> SparseRows:
+        """A checked copy on a backend's device, with repeats summed and no zeros."""
+        xp, rows = backend.xp, self._copied(backend, dtype)
+        self._refuse_any(backend, rows, (rows.columns < 0) | (rows.columns >= self.width), _OUTSIDE)
+        ids = entry_rows(xp, rows)
+        if ((rows.columns[1:] <= rows.columns[:-1]) & (ids[1:] == ids[:-1])).any():
+            del rows, ids
+            rows = self.on_host()._summed()._copied(backend, dtype)
+        self._refuse_any(backend, rows, ~xp.isfinite(rows.values), "NaN or infinity")
+        return rows if rows.values.all() else only(xp, rows, rows.values != 0)
+
+    def _copied(self, backend: Backend, dtype: np.dtype) -> SparseRows:
+        offsets = backend.asarray(self.offsets)
+        columns = backend.asarray(self.columns.astype(np.int64))
+        values = backend.asarray(self.values.astype(dtype))
+        starts, stops = offsets[:-1].copy(), offsets[1:].copy()
+        return SparseRows(starts, stops, columns, values, self.width)
+
+    def _refuse_any(self, backend: Backend, rows: SparseRows, is_bad: Array, fault: str) -> None:
+        if is_bad.any():
+            first = is_bad.argmax().reshape(1)
+            self.origin.refuse(int(owners(backend.xp, rows.stops, first)[0]), fault)
+
+    def _summed(self) -> "SparseInput":
+        """On the host, since CuPy would add repeats in no fixed order."""
+        from scipy.sparse import csr_array
+
+        # True and True stay True, as in `toarray`. Small integers must not wrap.
+        values = self.values.astype(bool if self.values.dtype == bool else self.dtype)
+        arrays = values, self.columns.astype(np.int64), self.offsets.copy()
+        matrix = csr_array(arrays, shape=self.shape)
+        matrix.sum_duplicates()
+        offsets = matrix.indptr.astype(np.int64)
+        return self._replace(offsets=offsets, columns=matrix.indices, values=matrix.data)
+
+
+_OUTSIDE = "a column index outside its shape"
+
+
+def is_sparse(data: Any) -> bool:
+    """Imports no library, which an instance would have done."""
+    modules = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
+    return any(module.issparse(data) for module in modules if module)
+
+
+def as_sparse_input(data: Any, name: str) -> SparseInput:
+    """Dense rows are made sparse. The caller's arrays are never written to."""
+    if not is_sparse(data):
+        return _from_dense(data, name)
+    if len(data.shape) != 2 or 0 in data.shape:
+        raise ValueError(
+            f"{name} must have 2 dimensions, with at least one row and one column, but its shape "
+            f"is {data.shape}."
+        )
+    if data.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, not {data.dtype}.")
+    if data.format not in ("csr", "csc"):
+        data = data if data.format == "coo" else data.tocoo()
+        _require_index_arrays(name, data.data, data.row, data.col)
+        return _from_entries(name, data.row, data.col, data.data, data.shape)
+    _require_index_arrays(name, data.data, data.indices)
+    offsets = _checked_offsets(name, data)
+    indices, values = data.indices[: int(offsets[-1])], data.data[: int(offsets[-1])]
+    if data.format == "csr":
+        return SparseInput(Origin(name), offsets, indices, values, int(data.shape[1]))
+    xp = _library_of(values)
+    columns = owners(xp, xp.asarray(offsets[1:]), xp.arange(len(values)))
+    return _from_entries(name, indices, columns, values, data.shape)
+
+
+def _library_of(array: Array) -> ModuleType:
+    return get_backend("gpu").xp if on_gpu(array) else np
+
+
+def _require_index_arrays(name: str, values: Array, *indices: Array) -> None:
+    if values.ndim != 1 or any(
+        a.shape != values.shape or a.dtype.kind not in "iu" for a in indices
+    ):
+        raise ValueError(f"{name} is malformed: it needs one integer index for each stored value.")
+
+
+def _checked_offsets(name: str, data: Any) -> np.ndarray:
+    line, count = ("row", data.shape[0]) if data.format == "csr" else ("column", data.shape[1])
+    offsets = to_host(data.indptr)
+    if offsets.shape != (count + 1,) or offsets.dtype.kind not in "iu" or offsets[0] != 0:
+        raise ValueError(
+            f"{name} is malformed: for {count:,} {line}s, its indptr must be {count + 1:,} "
+            "integers that start at 0."
+        )
+    if (is_bad := (offsets[1:] < offsets[:-1]) | (offsets[1:] > len(data.data))).any():
+        raise ValueError(
+            f"{name} is malformed: in {line} {int(is_bad.argmax()):,}, its indptr falls or passes "
+            f"its {len(data.data):,} stored values."
+        )
+    return offsets.astype(np.int64)
+
+
+def _from_entries(
+    name: str, rows: Array, columns: Array, values: Array, shape: tuple[int, ...]
+) -> SparseInput:
+    """Not `tocsr`, which trusts the indices, and sums small integers until they wrap."""
+    xp = _library_of(values)
+    if (is_bad := (rows < 0) | (rows >= shape[0])).any():
+        row = int(rows[is_bad.argmax()])
+        raise ValueError(f"{name} has {shape[0]:,} rows, and a value in row {row:,}.")
+    order = xp.argsort(rows, kind="stable")
+    offsets = to_host(xp.searchsorted(rows[order].astype(np.int64), xp.arange(shape[0] + 1)))
+    return SparseInput(Origin(name), offsets, columns[order], values[order], int(shape[1]))
+
+
+def _from_dense(data: Any, name: str) -> SparseInput:
+    is_array = isinstance(data, (np.ndarray, getattr(sys.modules.get("cupy"), "ndarray", ())))
+    if is_array and data.ndim == 2 and data.shape[1] > MAX_WIDTH:  # a limit of dense work only
+        origin = as_input(data[:, :MAX_WIDTH], name).origin()
+        dense = _library_of(data).asarray(data)
+    else:
+        given = as_input(data, name)
+        origin, dense = given.origin(), given.in_memory()
+    rows, columns = (dense != 0).nonzero()
+    found = _from_entries(name, rows, columns, dense[rows, columns], dense.shape)
+    return found._replace(origin=origin)
