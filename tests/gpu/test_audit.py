@@ -9,6 +9,7 @@ import pytest
 
 import distgpu
 from benchmarks.benchdata import embeddings
+from distgpu.backend.metrics import DISTANCES, Terms
 from distgpu.backend.select import count_gpus, get_backend
 from tests.gpu.audit import audit, name_of
 from tests.gpu.standin import import_backend, interpreting, with_savings
@@ -47,10 +48,26 @@ def float32_workload(patch):
         distgpu.KMeans(8, init=X[:8, :3], max_iter=3).fit(X[:, :3])
 
 
+def matrix_workload(everything):
+    """Every kernel and every tile on each card. The arithmetic is the same on all of them."""
+    X = np.eye(4, 1100, dtype=np.float32)
+    distgpu.pairwise_distances(X)
+    distgpu.pairwise_kernels(X[:, :3], metric="poly")
+    distgpu.pairwise_distances(X[:, :4], metric="manhattan")
+    if everything:
+        distgpu.pairwise_distances(X[:, :100], metric="cosine")
+        for metric in ("rbf", "sigmoid"):
+            distgpu.pairwise_kernels(X[:, :32], metric=metric)
+        for metric, distance in DISTANCES.items():
+            if isinstance(distance.measure, Terms):
+                distgpu.pairwise_distances(X[:, :4], metric=metric, p=3)
+
+
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_float32_kernels(architecture, monkeypatch):
     with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
         float32_workload(monkeypatch.setattr)
+        matrix_workload(everything=architecture == 90)
     get_backend.cache_clear()
     reports = audit(architecture, launches)
 

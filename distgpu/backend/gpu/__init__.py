@@ -17,6 +17,7 @@ from distgpu.backend.gpu.extent import extent
 from distgpu.backend.gpu.footprint import footprint
 from distgpu.backend.gpu.moves import count_labels, list_moves
 from distgpu.backend.gpu.nearest import nearest
+from distgpu.backend.gpu.pairwise import pairwise
 from distgpu.backend.gpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.gpu.rehearsal import rehearse
 from distgpu.backend.gpu.sum_terms import sum_terms
@@ -49,6 +50,7 @@ __all__ = [
     "matrix",
     "nearest",
     "pair_distances",
+    "pairwise",
     "pinned",
     "prepare",
     "rehearse",

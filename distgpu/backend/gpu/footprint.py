@@ -2,6 +2,7 @@
 
 from distgpu.backend.footprint import Footprint, Searching, Workspace
 from distgpu.backend.gpu.device import current_card
+from distgpu.backend.gpu.matrix_tiles import DEEPEST, FEWEST_OTHERS
 from distgpu.backend.gpu.recheck import MARK_BYTES
 from distgpu.backend.gpu.screen import (
     PARTS,
@@ -9,10 +10,11 @@ from distgpu.backend.gpu.screen import (
     PROGRAMS_A_MULTIPROCESSOR,
     SHORTLIST_SPANS,
 )
+from distgpu.backend.gpu.sum_terms import MOST_PADDING
 from distgpu.backend.gpu.tiles import CENTRE_PADDING, split_is_faster, tiles_for
 from distgpu.backend.gpu.tracker import SHORTLIST_CENTRES
 
-EDGE, CENTRE_EDGE, LEADER, LABEL, QUAD = 12, 32, 12, 4, 16
+EDGE, CENTRE_EDGE, LEADER, LABEL, QUAD, STRIP = 12, 32, 12, 4, 16, 8
 LISTS = 96
 """Lists of rows and of moves, distances, and a sort's scratch."""
 AUTO_PRODUCTS = 8 << 20
@@ -20,7 +22,19 @@ ROUNDING = 1 << 20
 """Counters, and what a pool adds to small arrays."""
 
 
+def _matrix_footprint(searching: Searching) -> Footprint:
+    """Both operations copy both sides, and a product lists the strips that it must mend."""
+    size, others = searching.precision.dtype.itemsize, searching.centres
+    units = 2 * size
+    staged = (searching.width + DEEPEST + 2) * size + units
+    strips = STRIP * (others // FEWEST_OTHERS + 1)
+    fixed = (others + 2 * MOST_PADDING) * staged + ROUNDING
+    return Footprint(units * searching.metric.unit_rows, 0, staged + strips, fixed, ())
+
+
 def footprint(searching: Searching) -> Footprint:
+    if searching.method == "matrix":
+        return _matrix_footprint(searching)
     width, _, metric, precision, centres, method = searching
     card = current_card()
     tiles, shortlists = tiles_for(card.architecture, width, False), centres >= SHORTLIST_CENTRES

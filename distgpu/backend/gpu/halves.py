@@ -1,0 +1,151 @@
+"""Stage rows for a matrix product: centred, scaled, and split into two float16 halves."""
+
+from typing import NamedTuple
+
+import cupy as cp
+import numpy as np
+import triton
+import triton.language as tl
+
+from distgpu.backend.gpu.launch import Kernel, ceil_div
+from distgpu.backend.gpu.matrix_tiles import MatrixTiles
+from distgpu.backend.gpu.reference import _tree_sum
+from distgpu.backend.gpu.rows import INFINITY, form_of, is_blank, load_rows, tile_slots
+from distgpu.backend.metrics import Metric
+from distgpu.backend.protocol import Array, Rows
+
+EDGE = tl.constexpr(2)
+UNDO, SIZE = map(tl.constexpr, range(2))
+"""A row's edge: the inverse of its scale, and its squared length or, for products, its doubt."""
+
+TOP = tl.constexpr(2.0**14)
+"""A row's largest coordinate is scaled to between this and twice this."""
+RANGE = tl.constexpr(2.0**48)
+"""Scales stay within this factor, so that the product of two is in range."""
+FAINT = tl.constexpr(0.25)
+"""The low half of a smaller coordinate underflows, and may be off by 2^-25..."""
+DOUBT = tl.constexpr(2.0**13)
+"""...which is under 2^-23 of any product that is larger than this."""
+
+
+class Staged(NamedTuple):
+    values: Array
+    edges: Array
+
+
+@triton.jit
+def _power_below(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) & (255 << 23)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def inverse_power(x: tl.tensor) -> tl.tensor:
+    """Exact for a power of two, which a card's division need not be."""
+    return (-x.to(tl.int32, bitcast=True) + (254 << 23)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def gain_of(frame: tl.tensor) -> tl.tensor:
+    """The frame's scale as a power of two, which changes no digit."""
+    return _power_below(tl.maximum(tl.load(frame), 2.0**-126))
+
+
+@triton.jit
+def _placed(
+    values: tl.tensor,
+    units: tl.tensor,
+    frame: tl.tensor,
+    ids: tl.tensor,
+    columns: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    tile = load_rows(values, units, ids, columns, FORM)
+    if frame is not None:
+        tile -= tl.load(frame + 2 + columns, columns < FORM.width, 0.0)[None, :]
+        if FORM.real == tl.float32:
+            tile *= gain_of(frame)
+    return tile
+
+
+@triton.jit
+def _squares(
+    values: tl.tensor, units: tl.tensor, frame: tl.tensor, ids: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    """Infinity for a row whose distances must all be measured directly."""
+    gains = tl.full(ids.shape, 1, FORM.real)
+    if frame is None:
+        squares = _tree_sum(values, units, ids, None, None, None, gains, FORM, False)
+    else:
+        if FORM.real == tl.float32:
+            gains *= gain_of(frame)
+        squares = _tree_sum(values, units, ids, frame + 2, None, ids * 0, gains, FORM, False)
+    if units is not None:
+        squares = tl.where(is_blank(units, ids), INFINITY, squares)
+    return tl.where(squares < FORM.precision.largest / 8, squares, INFINITY)
+
+
+@Kernel
+def _stage(
+    staged: tl.tensor,
+    edges: tl.tensor,
+    values: tl.tensor,
+    units: tl.tensor,
+    frame: tl.tensor,
+    count: tl.tensor,
+    padded: tl.tensor,
+    FORM: tl.constexpr,
+    TILES: tl.constexpr,
+    PRODUCT: tl.constexpr,
+) -> None:
+    slots, exists = tile_slots(tl.program_id(0), padded, FORM.tile_rows)
+    ids = tl.minimum(slots, count - 1)
+    sizes = tl.full(ids.shape, 0, FORM.real)
+    if not PRODUCT:
+        sizes = _squares(values, units, frame, ids, FORM)
+    if TILES.parts == 2:
+        largest = tl.full(ids.shape, 1 / RANGE, tl.float32)
+        for first in range(0, FORM.width, FORM.lanes):
+            tile = _placed(values, units, frame, ids, first + tl.arange(0, FORM.lanes), FORM)
+            largest = tl.maximum(largest, tl.max(tl.abs(tile), 1))
+        undo = _power_below(tl.minimum(largest, RANGE)) * (1 / TOP)
+        scales = tl.where(largest < RANGE, inverse_power(undo), 0.0)
+        sizes = tl.where(largest < RANGE, sizes, INFINITY)
+        tl.store(edges + slots * EDGE + UNDO, undo, exists)
+
+    for first in range(0, TILES.width, FORM.lanes):
+        columns = first + tl.arange(0, FORM.lanes)
+        tile = _placed(values, units, frame, ids, columns, FORM)
+        places = staged + slots[:, None] * (TILES.parts * TILES.width) + columns[None, :]
+        inside = exists[:, None] & (columns[None, :] < TILES.width)
+        if TILES.parts == 2:
+            scaled = tile * scales[:, None]
+            high = scaled.to(tl.float16)
+            tl.store(places, high, inside)
+            tl.store(places + TILES.width, (scaled - high.to(tl.float32)).to(tl.float16), inside)
+            if PRODUCT:
+                sizes += tl.sum(tl.where((tile != 0) & (tl.abs(scaled) < FAINT), DOUBT, 0.0), 1)
+        else:
+            tl.store(places, tile, inside)
+    tl.store(edges + slots * EDGE + SIZE, sizes, exists)
+
+
+def stage(rows: Rows, frame: Array | None, tiles: MatrixTiles, step: int, metric: Metric) -> Staged:
+    """The last row is repeated up to a multiple of `step`.
+
+    Each row has a scale of its own, so an outlier costs the others no digits.
+    """
+    form, count, real = form_of(rows), len(rows.values), rows.precision.dtype
+    padded = ceil_div(count, step) * step
+    staged = Staged(
+        cp.empty((padded, tiles.parts, tiles.width), np.float16 if tiles.parts == 2 else real),
+        cp.empty((padded, EDGE.value), real),
+    )
+    _stage(
+        ceil_div(padded, form.tile_rows),
+        *(*staged, rows.values, rows.units, frame, count, padded),
+        FORM=form,
+        TILES=tiles,
+        PRODUCT=metric.product,
+        num_warps=8,
+    )
+    return staged

@@ -1,0 +1,58 @@
+"""How a matrix product is cut up: one table for Hopper, and a safe choice for other cards."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from distgpu.backend.gpu.launch import ceil_div
+from distgpu.backend.gpu.tiles import HOPPER
+from distgpu.backend.metrics import Metric
+from distgpu.backend.precision import FLOAT32, Precision
+
+
+@dataclass(frozen=True)
+class MatrixTiles:
+    rows: int
+    others: int
+    depth: int
+    """Columns in one run. Tensor cores truncate as they add, so runs are summed outside them."""
+    warps: int
+    stages: int
+    registers: int | None = None
+    parts: int = 2
+    """A row is staged as two float16 halves, or whole."""
+    width: int = 0
+    """The padded width."""
+
+    @property
+    def options(self) -> dict[str, int | None]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+
+
+# The first entry that holds a row's columns is taken; the last is for all wider rows.
+_HOPPER = {
+    32: MatrixTiles(64, 128, depth=32, warps=4, stages=1),
+    128: MatrixTiles(128, 128, depth=32, warps=8, stages=4),
+    None: MatrixTiles(128, 128, depth=64, warps=8, stages=3),
+}
+_SAFE = {None: MatrixTiles(128, 64, depth=32, warps=8, stages=3)}
+_WHOLE = MatrixTiles(64, 64, depth=16, warps=4, stages=2, parts=1)
+"""For float64, and for inner products so short that halves would lose more than plain sums do."""
+EXACTING_DEPTH = 32
+"""For inner products and cosines, whose bounds leave less room for truncation."""
+
+_ALL = [*_HOPPER.values(), *_SAFE.values(), _WHOLE]
+DEEPEST, FEWEST_OTHERS = max(tiles.depth for tiles in _ALL), min(tiles.others for tiles in _ALL)
+
+
+@cache
+def matrix_tiles(
+    architecture: int, width: int, metric: Metric, precision: Precision
+) -> MatrixTiles:
+    if precision != FLOAT32 or (metric.product and width <= _WHOLE.depth):
+        tiles = _WHOLE
+    else:
+        table = _HOPPER if architecture == HOPPER else _SAFE
+        tiles = next(tiles for most, tiles in table.items() if most is None or width <= most)
+    is_exacting = metric.product or metric.unit_rows
+    depth = min(tiles.depth, EXACTING_DEPTH) if is_exacting else tiles.depth
+    return replace(tiles, depth=depth, width=ceil_div(width, depth) * depth)

@@ -1,0 +1,167 @@
+"""The GPU's matrices of distances and Gram kernels, against float64."""
+
+import dask.config
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import pairwise_kernels
+
+import distgpu
+from distgpu.backend.metrics import DISTANCES
+from tests.matrix_oracles import DISTRIBUTIONS, assert_true_distances, true_distances
+
+PRODUCTS = ("euclidean", "sqeuclidean", "cosine", "inner_product")
+
+
+@pytest.fixture(autouse=True)
+def on_gpu(both):
+    with dask.config.set({"distgpu.backend": "gpu"}):
+        yield
+
+
+@pytest.fixture
+def truncating(both, monkeypatch):
+    """A model of tensor cores for the interpreter, whose BLAS rounds, and by a row's place too.
+
+    They add 16 exact products at a time to a sum, each cut off 25 bits below the largest.
+    """
+
+    def cut(values, largest, bits):
+        unit = np.ldexp(1.0, np.frexp(largest)[1] - 1 - bits)
+        return np.trunc(values / unit) * unit
+
+    def dot(builder, x, y, totals, *options):
+        sums = totals.data.astype(float)
+        for first in range(0, len(y.data), 16):
+            step = slice(first, first + 16)
+            terms = np.concatenate(
+                [x.data.T[step, :, None].astype(float) * y.data[step, None], sums[None]]
+            )
+            sums = cut(terms, abs(terms).max(axis=0), 25).sum(axis=0)
+            sums = cut(sums, sums, 23)
+        return type(totals)(sums.astype(np.float32), totals.dtype)
+
+    monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", dot)
+
+
+def noise(count, width, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).standard_normal((count, width)).astype(dtype)
+
+
+def check(X, Y, metric, p=2):
+    found = distgpu.pairwise_distances(X, Y, metric, p)
+    assert_true_distances(found, X, Y, metric, p)
+    return found
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("metric", DISTANCES)
+def test_every_metric(metric, dtype):
+    X = noise(7, 19, dtype=dtype) * (noise(7, 19, 1) > -0.5)
+    X = abs(X) if metric in DISTRIBUTIONS else X
+    found = check(X, X[:5], metric, p=3)
+    if metric not in ("inner_product", "russellrao"):
+        assert not found.diagonal().any()
+
+
+@pytest.mark.parametrize(("metric", "width"), [("sqeuclidean", 40), ("manhattan", 3)])
+def test_several_tiles_and_no_row_changes_another(metric, width, truncating):
+    X, Y = noise(131, width), noise(133, width, 1)
+    X[-1], X[0] = Y[-1], X[0] * 1e9
+    found = check(X, Y, metric)
+    assert_array_equal(distgpu.pairwise_distances(X[126:], Y, metric), found[126:])
+
+
+def test_more_than_one_band_of_tiles():
+    check(noise(1100, 2), noise(70, 2, 1), "inner_product")
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+@pytest.mark.parametrize(
+    ("metric", "p"),
+    [("euclidean", 2), ("cosine", 2), ("canberra", 2), ("minkowski", 0.5), ("minkowski", 7)],
+)
+def test_extreme_scales(metric, p, scale):
+    X = noise(5, 9) * np.float32(scale)
+    found = check(X, X, metric, p)
+    assert_allclose(found, true_distances(X, X, metric, p), 1e-5, 1e-6 * (metric == "cosine"))
+
+
+def test_an_order_too_high_for_float32_gives_the_largest_gap():
+    X = noise(4, 5)
+    found = distgpu.pairwise_distances(X, X, "minkowski", 1e300)
+    assert_allclose(found, true_distances(X, X, "chebyshev"), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("metric", PRODUCTS)
+def test_offsets_outliers_and_near_duplicates(metric, dtype):
+    X = noise(24, 33, dtype=dtype) + 1000
+    X[12:] = X[:12]
+    X[0] *= 1e14
+    X[1], X[2] = 0, np.nextafter(X[2], np.inf)
+    check(X, X, metric)
+
+
+def test_distances_on_both_sides_of_what_is_trusted(truncating):
+    centre = noise(1, 70)
+    near = centre + noise(30, 70, 1) * np.geomspace(1e-4, 1, 30, dtype=np.float32)[:, None]
+    check(near, np.concatenate([centre, noise(9, 70, 2)]), "sqeuclidean")
+
+
+@pytest.mark.parametrize(("metric", "width"), [("inner_product", 512), ("cosine", 530)])
+def test_truncation_does_not_add_up_over_terms_of_one_sign(metric, width, truncating):
+    X = abs(noise(12, width))
+    X[:6] = X[:6, :1]
+    check(X, X, metric)
+
+
+def test_products_of_coordinates_far_below_a_rows_largest():
+    X, Y = noise(4, 20), noise(5, 20, 1)
+    X[:, 0], Y[:, 0] = [1e6, 1e12, 1e30, 1], 0
+    X[3] *= 1e-30
+    check(X, Y, "inner_product")
+    check(Y, X, "inner_product")
+
+
+@pytest.mark.parametrize("metric", ["sqeuclidean", "inner_product", "manhattan"])
+def test_wide_rows_keep_their_small_terms(metric):
+    X = np.full((2, 1100), 2e-4 if metric in PRODUCTS else 5e-8, np.float32)
+    X[0, 0], X[1] = 1, -X[1]
+    Y = X[:1] if metric == "inner_product" else 0 * X[:1]
+    found = distgpu.pairwise_distances(X, Y, metric)
+    assert_allclose(found, true_distances(X, Y, metric), rtol=2e-6)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize(
+    "types", [(np.float16, np.int8), (np.uint8, ml_dtypes.bfloat16), (np.float32, np.float64)]
+)
+def test_two_stored_types(metric, types):
+    values = abs(noise(6, 5) * 20).round()
+    check(values.astype(types[0]), values[:4].astype(types[1]), metric)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("metric", "options"),
+    [
+        ("linear", {}),
+        ("rbf", {"gamma": 0.02}),
+        ("sigmoid", {"gamma": 0.1, "coef0": 0.3}),
+        ("sigmoid", {"gamma": 1e-12, "coef0": 1e-9}),
+        ("poly", {"gamma": 0.1, "coef0": -9, "degree": 3}),
+        ("poly", {"gamma": 0.1, "coef0": -9, "degree": 4}),
+        ("poly", {"gamma": 0.1, "coef0": 9, "degree": 2.5}),
+        ("poly", {"gamma": 0, "coef0": -1, "degree": 2001}),
+    ],
+)
+def test_gram_kernels(metric, options, dtype):
+    X = noise(6, 24, dtype=dtype)
+    found = distgpu.pairwise_kernels(X, metric=metric, **options)
+    expected = pairwise_kernels(X.astype(float), metric=metric, **options)
+    assert found.dtype == dtype
+    bound = 1e-6 if dtype == np.float32 else 1e-13
+    assert_allclose(found, expected, rtol=0, atol=bound * abs(expected).max())
+    assert metric != "rbf" or (found.diagonal() == 1).all()
