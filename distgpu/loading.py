@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from distgpu.formats.manifest import ROOT
 from distgpu.formats.saved import read_result
 from distgpu.kmeans.estimator import KMeans
 
@@ -13,8 +14,6 @@ def load(path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None
     """Open what `save` wrote. Per-row arrays stay in storage, as Dask arrays."""
     saved = read_result(path, storage_options=storage_options)
     if saved.kind not in _READERS:
-        raise ValueError(
-            f"{saved!r} is not a model. Open one of its arrays ({', '.join(saved.names)}) "
-            "with distgpu.open or Zarr."
-        )
+        arrays = "it" if ROOT in saved.names else f"one of its arrays ({', '.join(saved.names)})"
+        raise ValueError(f"{saved!r} is not a model. Open {arrays} with distgpu.open or Zarr.")
     return _READERS[saved.kind](saved)

@@ -1,4 +1,4 @@
-"""The record that makes a Zarr group a saved result: the `distgpu` attribute in its zarr.json."""
+"""The record that makes a Zarr node a saved result: the `distgpu` attribute in its zarr.json."""
 
 import json
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from distgpu.formats.location import Location
 FORMAT_VERSION = 1
 METADATA = "zarr.json"
 REMOVED = "removed"  # The kind of a result that is being deleted from an object store.
+ROOT = "_root"  # The name of a result's only array, if the result's own path is that array.
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,17 @@ class Manifest:
             f"version {FORMAT_VERSION}. Upgrade distgpu."
         )
 
-    def write(self, location: Location) -> None:
+    def write(self, location: Location, array: Location | None = None) -> None:
+        """Write the metadata of a group with this manifest, or that of `array` with it."""
         record = {"format_version": FORMAT_VERSION, **vars(self)}
         # JSON has no infinity or NaN, and other Zarr readers refuse Python's words for them.
         record = json.loads(json.dumps(record, default=_plain), parse_constant=_tag)
-        group = {"zarr_format": 3, "node_type": "group", "attributes": {"distgpu": record}}
         fs, root = location.filesystem()
-        fs.pipe_file(f"{root}/{METADATA}", json.dumps(group, indent=2).encode())
+        node = {"zarr_format": 3, "node_type": "group"}
+        if array:
+            node = json.loads(fs.cat_file(f"{array.filesystem()[1]}/{METADATA}"))
+        text = json.dumps(node | {"attributes": {"distgpu": record}}, indent=2)
+        fs.pipe_file(f"{root}/{METADATA}", text.encode())
 
 
 def _plain(value: Any) -> Any:

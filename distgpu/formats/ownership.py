@@ -5,18 +5,24 @@ import re
 from pathlib import Path
 
 from distgpu.formats.location import Location
-from distgpu.formats.manifest import METADATA, Manifest
+from distgpu.formats.manifest import METADATA, ROOT, Manifest
 
 SAVE_ID = "[0-9a-f]{32}"
 STAGE_PREFIX = ".distgpu-"
 _STAGED_FILE = rf"{re.escape(STAGE_PREFIX)}{SAVE_ID}(/.*)?"
 # zarr-python leaves a .partial file when a worker dies in the middle of a chunk.
-_ARRAY_FILE = r"(/(zarr\.json|c(\.\d+)*(\.[0-9a-f]{32}\.partial)?))?"
+_CHUNK_FILE = r"c(\.\d+)+(\.[0-9a-f]{32}\.partial)?"
+_ARRAY_FILE = rf"(/(zarr\.json|{_CHUNK_FILE}))?"
 
 
 def is_staged(name: str) -> bool:
     """Whether a path inside a result belongs to the hidden subfolder of one save."""
     return re.fullmatch(_STAGED_FILE, name) is not None
+
+
+def array_of(name: str) -> str:
+    """The array that a path inside a result belongs to."""
+    return ROOT if re.fullmatch(_CHUNK_FILE, name) else name.partition("/")[0]
 
 
 def check_replaceable(target: Location) -> list[str]:
@@ -38,8 +44,9 @@ def check_replaceable(target: Location) -> list[str]:
         files = target.files()
         ours = [_STAGED_FILE]
         if manifest:
-            names = [*manifest.arrays, *(manifest.replaces or [])]
-            ours += [re.escape(METADATA), *(re.escape(name) + _ARRAY_FILE for name in names)]
+            ours.append(re.escape(METADATA))
+            for name in [*manifest.arrays, *(manifest.replaces or [])]:
+                ours.append(_CHUNK_FILE if name == ROOT else re.escape(name) + _ARRAY_FILE)
         is_ours = re.compile("|".join(ours)).fullmatch
         foreign = next((name for name in files if not is_ours(name)), None)
         if foreign is None:

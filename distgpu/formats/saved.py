@@ -1,4 +1,4 @@
-"""Saved results: one Zarr group of plain arrays, with parameters and values as JSON."""
+"""Saved results: a Zarr group of plain arrays, or one array, with parameters and values as JSON."""
 
 import math
 import os
@@ -14,7 +14,7 @@ import zarr
 from numpy.typing import DTypeLike
 
 from distgpu.formats.location import Location
-from distgpu.formats.manifest import METADATA, REMOVED, Manifest
+from distgpu.formats.manifest import METADATA, REMOVED, ROOT, Manifest
 from distgpu.formats.ownership import check_replaceable, is_staged
 from distgpu.formats.source import Source
 from distgpu.formats.stage_local import LocalStage, set_aside, target_name
@@ -27,6 +27,9 @@ _LOOKS = 3
 
 class ResultWriter:
     """Adds arrays to a result that nobody can see yet."""
+
+    saved: "SavedResult"
+    """Once the save has ended, its own result, even if another save has replaced that since."""
 
     def __init__(self, stage: Location) -> None:
         self._stage = stage
@@ -41,7 +44,9 @@ class ResultWriter:
     def create(self, name: str, shape: Sequence[int], dtype: DTypeLike) -> zarr.Array:
         """Add an array for workers to fill. Every chunk must be written, each by one writer."""
         dtype = np.dtype(dtype).newbyteorder("=")
-        if not re.fullmatch(r"[A-Za-z]\w*", name) or name in self._arrays:
+        if self._arrays and ROOT in (name, *self._arrays):
+            raise ValueError("A result that is itself an array can hold no other.")
+        if not re.fullmatch(rf"[A-Za-z]\w*|{ROOT}", name) or name in self._arrays:
             raise ValueError(f"An array needs a new name of letters, digits and _, not {name!r}.")
         if dtype.kind not in NUMERIC_KINDS or not shape:
             raise ValueError(f"{name} must be rows of numbers, not {dtype} of shape {shape}.")
@@ -101,7 +106,8 @@ def write_result(
         yield writer
         with target.hiding_credentials():
             names = writer._finished_names(set(stage.files()))
-            stage.publish(Manifest(save_id, kind, dict(parameters), dict(values), names))
+            manifest = Manifest(save_id, kind, dict(parameters), dict(values), names)
+            writer.saved = SavedResult(target, stage.publish(manifest))
 
 
 def remove_result(
@@ -178,7 +184,8 @@ class SavedResult:
             raise ValueError(
                 f"{self._location} has no array {name!r}. It has: {', '.join(self.names)}."
             )
-        location = self._folder / name
+        is_the_path = name == ROOT and self._folder == self._location
+        location = self._location if is_the_path else self._folder / name
         with self._unchanged():
             try:
                 array = open_array(location)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from distgpu.formats.file_lock import locked
 from distgpu.formats.location import Location
-from distgpu.formats.manifest import Manifest
+from distgpu.formats.manifest import ROOT, Manifest
 from distgpu.formats.ownership import SAVE_ID, check_replaceable
 
 _PARALLEL_FLUSHES = 8
@@ -59,12 +59,14 @@ class LocalStage:
     def files(self) -> list[str]:
         return self.folder.files()
 
-    def publish(self, manifest: Manifest) -> None:
-        """Make the staged arrays the result."""
-        stage = Path(self.folder.url)
-        manifest.write(self.folder)
+    def publish(self, manifest: Manifest) -> Manifest:
+        """Make the staged arrays the result, and return the manifest that readers will find."""
+        array = self.folder / ROOT if ROOT in manifest.arrays else None
+        node = array or self.folder
+        manifest.write(node, array)
+        stage = Path(node.url)
         with ThreadPoolExecutor(_PARALLEL_FLUSHES) as pool:
-            list(pool.map(_flush, [*(stage / name for name in self.files()), stage]))
+            list(pool.map(_flush, [*(stage / name for name in node.files()), stage]))
         with self._turn():
             try:
                 if self._target.exists():
@@ -78,6 +80,7 @@ class LocalStage:
             for path in [self._target, *self._new_parents]:
                 _flush(path.parent)
             self._discard(self._aside, "earlier")
+        return manifest
 
     def remove_result(self) -> None:
         with self._turn() as files:

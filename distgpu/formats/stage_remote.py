@@ -13,8 +13,8 @@ from dataclasses import replace
 
 from distgpu.formats import heartbeat
 from distgpu.formats.location import Location
-from distgpu.formats.manifest import METADATA, REMOVED, Manifest
-from distgpu.formats.ownership import STAGE_PREFIX, check_replaceable, is_staged
+from distgpu.formats.manifest import METADATA, REMOVED, ROOT, Manifest
+from distgpu.formats.ownership import STAGE_PREFIX, array_of, check_replaceable, is_staged
 
 _HEARTBEAT = ".heartbeat"
 _CLAIM = ".claim"  # Written only once. Another save deletes it before deleting anything else.
@@ -54,10 +54,11 @@ class RemoteStage:
             raise self._taken_for_dead()
         return files
 
-    def publish(self, manifest: Manifest) -> None:
-        """Make the staged arrays the result."""
+    def publish(self, manifest: Manifest) -> Manifest:
+        """Make the staged arrays the result, and return the manifest that readers will find."""
         self._replace(self._take_turn(), manifest)
         self._is_result = True
+        return replace(manifest, staged_in=self._name)
 
     def remove_result(self) -> None:
         if METADATA in (files := self._take_turn()):
@@ -79,21 +80,25 @@ class RemoteStage:
 
     def _replace(self, files: list[str], manifest: Manifest) -> None:
         old = [name for name in files if name != METADATA and not is_staged(name)]
-        dropped = sorted({_top(name) for name in old} - {*manifest.arrays})
+        dropped = sorted({*map(array_of, old)} - {*manifest.arrays})
         staged = self._commit(replace(manifest, replaces=dropped or None))
-        new = [name for name in staged if _top(name) in manifest.arrays]
+        new = {name for name in staged if _top(name) in manifest.arrays} - {f"{ROOT}/{METADATA}"}
+        stale = {*old} - {*map(_in_place, new)}
         self._sweep()
         # An array's metadata goes first and comes last, so plain Zarr never opens half of one.
         self._each(self._delete, (name for name in old if name.endswith(METADATA)))
-        self._each(self._delete, (name for name in {*old} - {*new} if not name.endswith(METADATA)))
+        self._each(self._delete, (name for name in stale if not name.endswith(METADATA)))
         self._each(self._copy_out, (name for name in new if not name.endswith(METADATA)))
         self._each(self._copy_out, (name for name in new if name.endswith(METADATA)))
-        if dropped:
+        if ROOT in manifest.arrays:
+            # The path has been a group until now, when all the array's chunks are there.
+            self._commit(manifest, self.folder / ROOT)
+        elif dropped:
             self._commit(manifest)
 
-    def _commit(self, manifest: Manifest) -> list[str]:
+    def _commit(self, manifest: Manifest, array: Location | None = None) -> list[str]:
         """Copy the manifest into place. Unlike a write, that fails once `_sweep` has been here."""
-        replace(manifest, staged_in=self._name).write(self.folder)
+        replace(manifest, staged_in=self._name).write(self.folder, array)
         files = self.files()
         self._copy_out(METADATA)
         return files
@@ -126,7 +131,7 @@ class RemoteStage:
 
     def _copy_out(self, name: str) -> None:
         try:
-            self._fs.cp_file(f"{self._root}/{self._name}/{name}", f"{self._root}/{name}")
+            self._fs.cp_file(f"{self._root}/{self._name}/{name}", f"{self._root}/{_in_place(name)}")
         except FileNotFoundError:
             raise self._taken_for_dead() from None
 
@@ -145,6 +150,11 @@ class RemoteStage:
             f"is silent for {heartbeat.SILENCE_SECONDS:.0f} s, or if its clock is that far "
             "behind. Save again."
         )
+
+
+def _in_place(name: str) -> str:
+    """Where plain Zarr looks for a staged file."""
+    return name.removeprefix(f"{ROOT}/")
 
 
 def _top(name: str) -> str:

@@ -1,13 +1,14 @@
 """Per-row results of lazy input: Dask arrays that can be computed again from its source."""
 
 import os
+import sys
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
-from itertools import starmap
+from itertools import accumulate, pairwise, starmap
 from operator import getitem
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +23,7 @@ from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Home, Input, current_client, is_dask, load, require_reachable
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.keeper import JobKeeper
+from distgpu.runtime.memory import Plan, chunk_rows
 from distgpu.runtime.settings import backend_setting, memory_limit
 from distgpu.runtime.shard import changed
 from distgpu.runtime.table import Table
@@ -30,7 +32,8 @@ from distgpu.runtime.threads import worker_threads
 if TYPE_CHECKING:
     from distgpu.formats.saved import ResultWriter
 
-CHUNKS_A_WRITE = 4
+CHUNKS_A_WRITE = 8
+"""At most. A chunk of lazy results holds no more stored chunks than this, so it is not split."""
 
 finished: dict[str, Sequence[np.ndarray]] = {}
 """By a shard's name, the results that a job left in this process for its chunks to pick up."""
@@ -75,6 +78,7 @@ def lazy_results(
     from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
     work = mapping_work(model, job.precision.dtype, job.work.results, job.work.method)
+    work = work._replace(row_copies=job.work.row_copies)
     job, name = job._replace(work=work, weights=None), f"rows-{uuid.uuid4().hex}"
     key, chunks = model_key or f"model-{name}", list(_chunks(holders))
     sizes, first = tuple(len(own) for _, own, _ in chunks), job.rows.first_row
@@ -106,6 +110,20 @@ def lazy_results(
         return da.Array(whole, own, (sizes, *zip(dtype.shape)), meta=meta)
 
     return tuple(starmap(column, enumerate(work.results)))
+
+
+def preview_chunk(job: Job) -> dict[str, tuple[str, Plan]]:
+    """As `jobs.preview`, for one of the tasks in which `map_rows_lazily` computes stored rows."""
+    import dask.config
+
+    from distgpu.runtime.jobs import preview
+
+    n_rows, width = job.rows.shape
+    step = chunk_rows(width * job.rows.dtype.itemsize, job.work, memory_limit())
+    chunk = job.part(range(min(step, n_rows)))
+    # A task has one worker, however long it takes.
+    with dask.config.set({"distgpu.min-task-time": sys.maxsize}):
+        return preview(chunk._replace(work=job.work._replace(needs_results=True)))
 
 
 def _holder_of(workers: list[str | None], key: Any) -> list[str | None]:
@@ -166,7 +184,7 @@ def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
         if is_dask(array):
             require_reachable(array, name)
             target = writer.create(name, array.shape, array.dtype)
-            sources.append(array.rechunk((target.chunks[0] * CHUNKS_A_WRITE, *array.shape[1:])))
+            sources.append(_aligned(array, target.chunks[0]))
             targets.append(target)
         else:
             writer.put(name, to_host(array))
@@ -184,10 +202,22 @@ def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
         da.store(sources, targets, lock=False, scheduler="threads")
 
 
+def _aligned(array: Any, stored_rows: int) -> Any:
+    """Move each cut to the end of a stored chunk, since two writers of one would lose rows.
+
+    Chunks are joined no further, for their size was chosen to fit in memory.
+    """
+    cuts = {min(end + -end % stored_rows, len(array)) for end in accumulate(array.chunks[0])}
+    cuts.update(range(0, len(array), stored_rows * CHUNKS_A_WRITE))
+    sizes = tuple(stop - start for start, stop in pairwise(sorted(cuts)))
+    return array.rechunk((sizes or -1, *array.shape[1:]))
+
+
 def write_array(path: str | os.PathLike[str], array: Any) -> Any:
-    """Save a Dask array as a result's `matrix`, and return one that reads it from there."""
-    from distgpu.formats.saved import read_result, write_result
+    """Save a Dask array as the Zarr array at `path`, and return one that reads it from there."""
+    from distgpu.formats.manifest import ROOT
+    from distgpu.formats.saved import write_result
 
     with write_result(path, "matrix", {}, {}) as writer:
-        write_arrays(writer, {"matrix": array})
-    return Dataset(read_result(path).source("matrix")).to_dask()
+        write_arrays(writer, {ROOT: array})
+    return Dataset(writer.saved.source(ROOT)).to_dask()
