@@ -16,7 +16,7 @@ MAX_DEPTH = 32
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9][0-9_]*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}$")
-_FLOAT = re.compile(rf"[-+]?({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$")
+_FLOAT = re.compile(rf"[-+]?(({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|\.inf)$")
 
 
 class _Loader(yaml.SafeLoader):

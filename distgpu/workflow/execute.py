@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from distgpu.runtime import progress
+from distgpu.runtime.results import preview_chunk
 from distgpu.workflow.checkpoints import remove_checkpoints
 from distgpu.workflow.checks import within
 from distgpu.workflow.inputs import opened
-from distgpu.workflow.preview import require_within_limit
+from distgpu.workflow.preview import require_within_limit, task_place
 from distgpu.workflow.steps import Step, Workflow
 
 Display: TypeAlias = Callable[[str], AbstractContextManager[progress.Listener | None]]
@@ -56,5 +57,9 @@ def _run_step(step: Step, results: Mapping[str, Any], display: Display) -> Outco
             show(event)
 
     with within(f"step {step.name}"), display(step.name) as show, progress.listening(listen):
-        result = step.operation.run(opened(step.arguments, results), step.target, step.checkpoints)
+        operation, arguments = step.operation, opened(step.arguments, results)
+        if operation.by_chunk:
+            # Dask's tasks report nothing, and would find too little memory only once Y is read.
+            progress.report(progress.Placed(task_place(preview_chunk(operation.job(arguments)))))
+        result = operation.run(arguments, step.target, step.checkpoints)
     return Outcome(step, result, time.perf_counter() - start, milestones)

@@ -49,7 +49,8 @@ class EarlierArray(Input):
     name: str
 
     def open(self, results: Mapping[str, Any]) -> Dataset:
-        return saved_array(self.result, self.name)
+        saved = read_result(self.result.url, storage_options=self.result.options)
+        return Dataset(saved.source(self.name))
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,6 @@ def stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def opened(arguments: Mapping[str, Any], results: Mapping[str, Any]) -> dict[str, Any]:
     return {key: v.open(results) if isinstance(v, Input) else v for key, v in arguments.items()}
-
-
-def saved_array(result: Location, name: str) -> Dataset:
-    return Dataset(read_result(result.url, storage_options=result.options).source(name))
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,38 @@
 """What a step can run. Its parameters are read from the Python call's signature."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
+from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
 from distgpu.formats.location import Location
 from distgpu.formats.saved import write_result
 from distgpu.kmeans.estimator import KMeans
 from distgpu.kmeans.parameters import SEEDINGS
+from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.job import Job
 from distgpu.runtime.results import write_arrays
 from distgpu.workflow.checkpoints import FOLDER
 from distgpu.workflow.checks import require_keys, within
-from distgpu.workflow.inputs import Input, Promise, Scope, saved_array
+from distgpu.workflow.inputs import Input, Promise, Scope
+from distgpu.workflow.matrix_jobs import distances_job, kernels_job
 
 STEP_KEYS = ("name", "run")
 ARRAY_DIMENSIONS = {"data": 2, "init": 2, "sample_weight": 1}
 
 Parameters = dict[str, inspect.Parameter]
+Shapes = Sequence[tuple[tuple[int, ...], np.dtype]]
+"""The shape and the type of each result."""
 
 
 class Operation(Protocol):
+    @property
+    def by_chunk(self) -> bool:
+        """Whether the job is not run as one, but by Dask tasks while its results are saved."""
+
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
         """The step's arguments, with an `Input` for each array or model."""
 
@@ -49,6 +58,7 @@ class Fit:
     figures: Callable[[Any], dict[str, str]]
     words: Mapping[str, Collection[str]] = field(default_factory=dict)
     """For parameters that take either an array or a word, the words."""
+    by_chunk = False
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
         if "checkpoint" in step:
@@ -90,6 +100,7 @@ class Apply:
 
     method: str
     array: str
+    by_chunk = False
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
         if step.get("model") is None:
@@ -106,26 +117,89 @@ class Apply:
         return {"model": model, **arguments}
 
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
-        job = self.job(arguments)
-        row = np.zeros((), job.work.results[0])
-        return Promise(target, {self.array: np.broadcast_to(row, (job.rows.shape[0], *row.shape))})
+        return _promise(target, [self.array], _per_row(self.job(arguments), arguments))
 
     def job(self, arguments: Mapping[str, Any]) -> Job:
         return _call(getattr(arguments["model"], f"job_for_{self.method}"), arguments, ["model"])
 
     def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
         result = _call(getattr(arguments["model"], self.method), arguments, ["model"])
-        with write_result(
-            target.url, self.method, {}, {}, storage_options=target.options
-        ) as writer:
-            write_arrays(writer, {self.array: result})
-        try:
-            return saved_array(target, self.array).to_dask()
-        except (ValueError, FileNotFoundError):  # Another run is replacing it already.
-            return result
+        return _save(target, self.method, {}, {self.array: result})[0]
 
     def figures(self, result: Any) -> dict[str, str]:
         return {"rows": f"{len(result):,}"}
+
+
+def _per_row(job: Job, arguments: Mapping[str, Any]) -> Shapes:
+    return [((job.rows.shape[0], *row.shape), row.base) for row in job.work.results]
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Call a function of the rows, and save the array or the tuple of arrays that it returns."""
+
+    function: Callable[..., Any]
+    job_for: Callable[..., Job]
+    """Takes all of a step's arguments, checks them, and reads no rows."""
+    inputs: Collection[str]
+    """The keys that take a matrix."""
+    arrays: Sequence[str]
+    shapes: Callable[[Job, Mapping[str, Any]], Shapes] = _per_row
+    by_chunk: bool = False
+
+    def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
+        if "out" in step:
+            raise ValueError(
+                "out is not a key of a step. Remove it: a step saves its result in <output>/<name>."
+            )
+        parameters = self._parameters()
+        defaults = {key: parameter.default for key, parameter in parameters.items()}
+        return defaults | _read_arguments(
+            step, parameters, scope, {}, dict.fromkeys(self.inputs, 2)
+        )
+
+    def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
+        return _promise(target, self.arrays, self.shapes(self.job(arguments), arguments))
+
+    def job(self, arguments: Mapping[str, Any]) -> Job:
+        return self.job_for(**arguments)
+
+    def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
+        returned = self.function(**{p.name: arguments[k] for k, p in self._parameters().items()})
+        has_several = len(self.arrays) > 1
+        arrays = dict(zip(self.arrays, returned if has_several else [returned], strict=True))
+        parameters = {key: v for key, v in arguments.items() if key not in self.inputs}
+        saved = _save(target, self.function.__name__, parameters, arrays)
+        return saved if has_several else saved[0]
+
+    def figures(self, result: Any) -> dict[str, str]:
+        arrays = zip(self.arrays, result if len(self.arrays) > 1 else [result], strict=True)
+        return {
+            name: f"{' by '.join(map('{:,}'.format, array.shape))} {array.dtype}"
+            for name, array in arrays
+        }
+
+    def _parameters(self) -> Parameters:
+        """By the keys of a step, which calls `X` `data`."""
+        own = inspect.signature(self.function).parameters
+        return {"data" if name == "X" else name: own[name] for name in own if name != "out"}
+
+
+def _promise(target: Location, names: Sequence[str], shapes: Shapes) -> Promise:
+    arrays = (np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in shapes)
+    return Promise(target, dict(zip(names, arrays, strict=False)))
+
+
+def _save(
+    target: Location, kind: str, parameters: Mapping[str, Any], arrays: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """Returns the arrays as they are read from `target`."""
+    with write_result(target.url, kind, parameters, {}, storage_options=target.options) as writer:
+        write_arrays(writer, arrays)
+    try:
+        return tuple(Dataset(writer.saved.source(name)).to_dask() for name in arrays)
+    except (ValueError, FileNotFoundError):  # Another run is replacing it already.
+        return tuple(arrays.values())
 
 
 def _call(method: Callable[..., Any], arguments: Mapping[str, Any], omit: Collection[str]) -> Any:
@@ -144,6 +218,7 @@ def _read_arguments(
     parameters: Parameters,
     scope: Scope,
     words: Mapping[str, Collection[str]],
+    dimensions: Mapping[str, int] = ARRAY_DIMENSIONS,
 ) -> dict[str, Any]:
     required = [
         key for key, parameter in parameters.items() if parameter.default is parameter.empty
@@ -151,16 +226,18 @@ def _read_arguments(
     require_keys(step, [*STEP_KEYS, *parameters], required)
     arguments = {key: value for key, value in step.items() if key in parameters}
     for key, value in arguments.items():
-        if key in ARRAY_DIMENSIONS and value is not None:
-            arguments[key] = _array_or_word(key, value, words.get(key, ()), scope)
+        if key in dimensions and value is not None:
+            arguments[key] = _array_or_word(key, value, dimensions[key], words.get(key, ()), scope)
     return arguments
 
 
-def _array_or_word(key: str, value: Any, words: Collection[str], scope: Scope) -> Input | str:
+def _array_or_word(
+    key: str, value: Any, ndim: int, words: Collection[str], scope: Scope
+) -> Input | str:
     if isinstance(value, str) and value in words:
         return value
     with within(f"{key} (an array, or one of {', '.join(words)})" if words else key):
-        return scope.array(value, ARRAY_DIMENSIONS[key])
+        return scope.array(value, ndim)
 
 
 def _kmeans_figures(model: KMeans) -> dict[str, str]:
@@ -182,4 +259,10 @@ OPERATIONS: dict[str, Operation] = {
         words={"init": SEEDINGS},
     ),
     "predict": Apply("predict", array="labels"),
+    "pairwise_distances": Compute(
+        pairwise_distances, distances_job, ["data", "Y"], ["matrix"], by_chunk=True
+    ),
+    "pairwise_kernels": Compute(
+        pairwise_kernels, kernels_job, ["data", "Y"], ["matrix"], by_chunk=True
+    ),
 }

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from distgpu.runtime import jobs
 from distgpu.runtime.job import Job
 from distgpu.runtime.memory import NoRoomError, OverLimitError, Plan
+from distgpu.runtime.results import preview_chunk
 from distgpu.runtime.settings import memory_limit
 from distgpu.workflow.checks import within
 from distgpu.workflow.inputs import stand_ins
@@ -18,6 +19,14 @@ class Preview(NamedTuple):
     plans: dict[str, tuple[str, Plan]]
     """By worker, the name of its device and its plan."""
     refusal: NoRoomError | None = None
+    by_chunk: bool = False
+    """Whether the only plan is that of one Dask task, which any worker may get."""
+
+
+def task_place(plans: dict[str, tuple[str, Plan]]) -> str:
+    """Where the tasks of a step that is computed by chunk would run."""
+    ((worker, (device, _)),) = plans.items()
+    return f"{worker if worker == 'this process' else 'any worker'}, {device}"
 
 
 def preview_workflow(workflow: Workflow) -> list[Preview]:
@@ -29,7 +38,7 @@ def require_within_limit(steps: list[Step]) -> None:
     """Only the limit is judged now, since memory that is in use may be free by a step's turn."""
     if memory_limit() == math.inf:
         return
-    for name, _, _, refusal in map(_preview, steps):
+    for name, _, _, refusal, _ in map(_preview, steps):
         if isinstance(refusal, OverLimitError):
             with within(f"step {name}"):
                 raise refusal
@@ -38,7 +47,9 @@ def require_within_limit(steps: list[Step]) -> None:
 def _preview(step: Step) -> Preview:
     with within(f"step {step.name}"):
         job = step.operation.job(stand_ins(step.arguments))
+        by_chunk = step.operation.by_chunk
         try:
-            return Preview(step.name, job, jobs.preview(job))
+            plans = preview_chunk(job) if by_chunk else jobs.preview(job)
+            return Preview(step.name, job, plans, by_chunk=by_chunk)
         except NoRoomError as refusal:
             return Preview(step.name, job, {}, refusal)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from distgpu.runtime.memory import Plan
 from distgpu.runtime.settings import memory_limit
 from distgpu.workflow.messages import paragraph
-from distgpu.workflow.preview import Preview
+from distgpu.workflow.preview import Preview, task_place
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
@@ -23,6 +23,22 @@ def _lines(preview: Preview) -> Iterator[tuple[str, str]]:
     if preview.refusal:
         yield "refused", str(preview.refusal)
         return
+    yield from _task_lines(preview) if preview.by_chunk else _worker_lines(preview)
+    least = max(plan.least_bytes for _, plan in preview.plans.values())
+    yield "needs", f"a distgpu.memory-limit of at least {_size(least, math.ceil)}"
+
+
+def _task_lines(preview: Preview) -> Iterator[tuple[str, str]]:
+    ((_, plan),) = preview.plans.values()
+    n_rows, row_bytes = preview.job.rows.shape[0], preview.job.work.result_bytes
+    yield "device", task_place(preview.plans)
+    yield "tasks", f"{math.ceil(n_rows / plan.rows):,} of up to {plan.rows:,} rows"
+    yield from _memory_lines([plan])
+    chunk = _size(plan.rows * row_bytes)
+    yield "results", f"{_size(n_rows * row_bytes)}, of which a task holds {chunk} beside its peak"
+
+
+def _worker_lines(preview: Preview) -> Iterator[tuple[str, str]]:
     # Free memory differs a little everywhere, so workers are alike if they use the same tiers.
     groups: dict[tuple[str, tuple[bool, ...]], list[Plan]] = defaultdict(list)
     for device, plan in preview.plans.values():
@@ -34,8 +50,6 @@ def _lines(preview: Preview) -> Iterator[tuple[str, str]]:
             f"{'this process' if 'this process' in preview.plans else workers}, {device}",
         )
         yield from _group_lines(plans, is_repeated=preview.job.work.rounds > 1)
-    least = max(plan.least_bytes for _, plan in preview.plans.values())
-    yield "needs", f"a distgpu.memory-limit of at least {_size(least, math.ceil)}"
 
 
 def _group_lines(plans: list[Plan], is_repeated: bool) -> Iterator[tuple[str, str]]:
@@ -47,6 +61,13 @@ def _group_lines(plans: list[Plan], is_repeated: bool) -> Iterator[tuple[str, st
     )
     counts = map(sum, zip(*map(_tiers, plans), strict=True))
     yield "rows", ", ".join(f"{n:,} {fate}" for n, fate in zip(counts, fates, strict=True) if n)
+    yield from _memory_lines(plans)
+    if not plans[0].keeps_results:
+        yield "results", "do not fit, so saving them reads the rows once more"
+
+
+def _memory_lines(plans: list[Plan]) -> Iterator[tuple[str, str]]:
+    on_gpu = any(plan.host_bytes for plan in plans)
     yield "blocks", _span("{:,}".format, [plan.block_rows for plan in plans]) + " rows"
 
     each, limit = " a worker" * (len(plans) > 1), memory_limit()
@@ -55,8 +76,6 @@ def _group_lines(plans: list[Plan], is_repeated: bool) -> Iterator[tuple[str, st
     yield "peak", f"{peak} of {'device' if on_gpu else 'host'} memory{each} ({bound})"
     if on_gpu:
         yield "", f"{_span(_size, [plan.host_bytes for plan in plans])} of host memory{each}"
-    if not plans[0].keeps_results:
-        yield "results", "do not fit, so saving them reads the rows once more"
 
 
 def _tiers(plan: Plan) -> tuple[int, int, int]:

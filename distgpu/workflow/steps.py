@@ -116,8 +116,8 @@ def _read_steps(steps: list[Mapping[str, Any]], folder: Path, output: Location) 
             require_known("run", kind, OPERATIONS)
             operation = OPERATIONS[kind]
             arguments = operation.check(step, Scope(folder, earlier))
-        target = Location.of((output / name).url, output.options)  # follows a symbolic link
-        earlier[name] = operation.promise(stand_ins(arguments), target)
+            target = Location.of((output / name).url, output.options)  # follows a symbolic link
+            earlier[name] = operation.promise(stand_ins(arguments), target)
         yield Step(name, operation, arguments, target, checkpoint_folder(output, name))
 
 

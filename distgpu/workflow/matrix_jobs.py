@@ -1,0 +1,27 @@
+"""The jobs of the pairwise steps, with the checks that their calls make."""
+
+from typing import Any
+
+from distgpu.distances.choices import distance_for, gram_kernel_for
+from distgpu.distances.pairwise import matrix_job
+from distgpu.runtime.inputs import Input, as_input, require_same_width
+from distgpu.runtime.job import Job
+
+
+def distances_job(data: Any, Y: Any, metric: str, p: float) -> Job:
+    return matrix_job(*_sides(data, Y), distance_for(metric, p))
+
+
+def kernels_job(
+    data: Any, Y: Any, metric: str, gamma: float | None, degree: float, coef0: float
+) -> Job:
+    rows, others = _sides(data, Y)
+    distance, _ = gram_kernel_for(metric, rows.shape[1], gamma, degree, coef0)
+    return matrix_job(rows, others, distance)
+
+
+def _sides(data: Any, Y: Any) -> tuple[Input, Input]:
+    rows = as_input(data, "data")
+    others = rows if Y is None else as_input(Y, "Y")
+    require_same_width(rows, others)
+    return rows, others
