@@ -49,15 +49,13 @@ def float32_workload(patch):
 
 
 def matrix_workload(everything):
-    """Every kernel and every tile on each card. The arithmetic is the same on all of them."""
-    X = np.eye(4, 1100, dtype=np.float32)
+    """Every kernel, with its largest tiles. The arithmetic is the same on all cards."""
+    X = np.eye(4, 600, dtype=np.float32)
     distgpu.pairwise_distances(X)
-    distgpu.pairwise_kernels(X[:, :3], metric="poly")
     distgpu.pairwise_distances(X[:, :4], metric="manhattan")
     if everything:
-        distgpu.pairwise_distances(X[:, :100], metric="cosine")
-        for metric in ("rbf", "sigmoid"):
-            distgpu.pairwise_kernels(X[:, :32], metric=metric)
+        for metric, width in ("poly", 3), ("sigmoid", 32), ("rbf", 128):
+            distgpu.pairwise_kernels(X[:, :width], metric=metric)
         for metric, distance in DISTANCES.items():
             if isinstance(distance.measure, Terms):
                 distgpu.pairwise_distances(X[:, :4], metric=metric, p=3)

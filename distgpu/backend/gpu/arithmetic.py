@@ -61,8 +61,8 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     """Near 0, where the exponentials cancel, it is a Pade approximant."""
     is_small = tl.abs(x) < (0.125 if x.dtype == tl.float64 else 0.5)
     square, decay = x * x, tl.exp(tl.abs(x) * -2)
-    above = tl.where(is_small, tl.abs(x) * ((square + 105) * square + 945), 1 - decay)
-    below = tl.where(is_small, (square * 15 + 420) * square + 945, 1 + decay)
+    above = tl.where(is_small, tl.abs(x) * tl.fma(square + 105, square, 945.0), 1 - decay)
+    below = tl.where(is_small, tl.fma(tl.fma(square, 15.0, 420.0), square, 945.0), 1 + decay)
     return tl.where(x < 0, -above, above) / below
 
 

@@ -29,8 +29,9 @@ class MatrixTiles:
 
 
 # The first entry that holds a row's columns is taken; the last is for all wider rows.
+# A tile needs more threads than either side has rows, or Triton finishes it in a slower layout.
 _HOPPER = {
-    32: MatrixTiles(64, 128, depth=32, warps=4, stages=1),
+    32: MatrixTiles(64, 64, depth=32, warps=4, stages=1),
     128: MatrixTiles(128, 128, depth=32, warps=8, stages=4),
     None: MatrixTiles(128, 128, depth=64, warps=8, stages=3),
 }
