@@ -81,9 +81,21 @@ def knn(
     (array([[1., 5.]]), array([[1, 0]]))
     """
     asking, rows = as_input(queries, "queries"), as_input(data, "data")
-    distance, precision = distance_for(metric, p), precision_for(asking.dtype, rows.dtype)
-    require_same_width(asking, rows)
-    (count, width), length = asking.shape, rows.shape[0]
+    job, task = knn_job(asking, rows, k, metric, p)
+    if job.rows is asking:
+        return map_rows(job, partial(_answer_block, task), task.whole(rows))
+    found, batch = [], job.work.vectors
+    for start in range(0, asking.shape[0], batch):
+        found.append(run(job, _scan, task, task.whole(asking.part(range(start, start + batch))))[0])
+    distances, indices = Neighbours.stacked(np, found)
+    return in_form_of(asking, distances), in_form_of(asking, indices)
+
+
+def knn_job(queries: Input, data: Input, k: int, metric: str, p: float) -> tuple[Job, _Task]:
+    """A job over the queries if the data can be sent, else one over the data for each batch."""
+    distance, precision = distance_for(metric, p), precision_for(queries.dtype, data.dtype)
+    require_same_width(queries, data)
+    (count, width), length = queries.shape, data.shape[0]
     if isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= k <= length:
         raise ValueError(
             f"k must be a whole number from 1 to the {length:,} rows of data, not {k!r}."
@@ -95,16 +107,10 @@ def knn(
 
     if length < count and length * row_bytes <= sendable:
         results = tuple(np.dtype((dtype, (k,))) for dtype in (precision.dtype, np.int64))
-        job = task.job(asking, Work(length, results, length * row_bytes), merging_bytes)
-        return map_rows(job, partial(_answer_block, task), task.whole(rows))
-
+        return task.job(queries, Work(length, results, length * row_bytes), merging_bytes), task
     query_bytes = row_bytes + merging_bytes
-    batch, found = min(count, math.ceil(sendable / query_bytes)), []
-    job = task.job(rows, Work(batch, (), batch * query_bytes), 0)
-    for start in range(0, count, batch):
-        found.append(run(job, _scan, task, task.whole(asking.part(range(start, start + batch))))[0])
-    distances, indices = Neighbours.stacked(np, found)
-    return in_form_of(asking, distances), in_form_of(asking, indices)
+    batch = min(count, math.ceil(sendable / query_bytes))
+    return task.job(data, Work(batch, (), batch * query_bytes), 0), task
 
 
 def _answer_block(task: _Task, block: Block, rows: Array) -> tuple[Array, Array]:

@@ -1,8 +1,12 @@
-"""The jobs of the pairwise steps, with the checks that their calls make."""
+"""The jobs of the pairwise and knn steps, with the checks that their calls make."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from distgpu.distances.choices import distance_for, gram_kernel_for
+from distgpu.distances.knn import knn_job
 from distgpu.distances.pairwise import matrix_job
 from distgpu.runtime.inputs import Input, as_input, require_same_width
 from distgpu.runtime.job import Job
@@ -18,6 +22,17 @@ def kernels_job(
     rows, others = _sides(data, Y)
     distance, _ = gram_kernel_for(metric, rows.shape[1], gamma, degree, coef0)
     return matrix_job(rows, others, distance)
+
+
+def neighbours_job(queries: Any, data: Any, k: int, metric: str, p: float) -> Job:
+    return knn_job(as_input(queries, "queries"), as_input(data, "data"), k, metric, p)[0]
+
+
+def neighbours_shapes(
+    job: Job, arguments: Mapping[str, Any]
+) -> list[tuple[tuple[int, ...], np.dtype]]:
+    shape = len(arguments["queries"]), arguments["k"]
+    return [(shape, job.precision.dtype), (shape, np.dtype(np.int64))]
 
 
 def _sides(data: Any, Y: Any) -> tuple[Input, Input]:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from distgpu.distances.knn import knn
 from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
 from distgpu.formats.location import Location
 from distgpu.formats.saved import write_result
@@ -18,7 +19,12 @@ from distgpu.runtime.results import write_arrays
 from distgpu.workflow.checkpoints import FOLDER
 from distgpu.workflow.checks import require_keys, within
 from distgpu.workflow.inputs import Input, Promise, Scope
-from distgpu.workflow.matrix_jobs import distances_job, kernels_job
+from distgpu.workflow.matrix_jobs import (
+    distances_job,
+    kernels_job,
+    neighbours_job,
+    neighbours_shapes,
+)
 
 STEP_KEYS = ("name", "run")
 ARRAY_DIMENSIONS = {"data": 2, "init": 2, "sample_weight": 1}
@@ -264,5 +270,8 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "pairwise_kernels": Compute(
         pairwise_kernels, kernels_job, ["data", "Y"], ["matrix"], by_chunk=True
+    ),
+    "knn": Compute(
+        knn, neighbours_job, ["queries", "data"], ["distances", "indices"], neighbours_shapes
     ),
 }

@@ -26,6 +26,11 @@ def small_pieces_and_no_allowances(monkeypatch):
 
 
 def measure(source):
+    """The least of a few tries, since Python's own caches and other threads are traced too."""
+    return np.min([measure_once(source) for _ in range(3)], axis=0)
+
+
+def measure_once(source):
     """The peak while reading the first piece and parts of it, and what is kept afterwards."""
     _, stop = source.pieces(0, source.shape[0])[0]
     out = np.empty((stop, *source.shape[1:]), source.dtype)

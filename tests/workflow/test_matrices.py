@@ -13,8 +13,7 @@ from distgpu.formats.saved import read_result
 from distgpu.runtime import results
 from distgpu.runtime.memory import Demand, NoRoomError
 from distgpu.workflow.execute import execute
-from distgpu.workflow.matrix_jobs import distances_job
-from distgpu.workflow.operations import OPERATIONS, Compute
+from distgpu.workflow.operations import OPERATIONS
 from distgpu.workflow.preview import preview_workflow
 from distgpu.workflow.preview_text import describe_previews
 from distgpu.workflow.steps import read_workflow
@@ -108,23 +107,15 @@ def test_a_y_that_can_never_fit_stops_the_first_step(tmp_path, rows):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_function_with_two_results_needs_only_an_entry(tmp_path, rows, monkeypatch):
-    def ranked(queries, data, k, metric="euclidean"):
-        matrix = np.asarray(distgpu.pairwise_distances(queries, data, metric))
-        return np.sort(matrix)[:, :k], np.argsort(matrix)[:, :k]
-
-    entry = Compute(
-        ranked,
-        lambda queries, data, k, metric: distances_job(data, queries, metric, 2),
-        inputs=["queries", "data"],
-        arrays=["distances", "indices"],
-        shapes=lambda job, given: [((len(given["queries"]), given["k"]), t) for t in ("f4", "i8")],
-    )
-    monkeypatch.setitem(OPERATIONS, "ranked", entry)
+def test_neighbours_are_saved_and_feed_the_next_step(tmp_path, rows):
     write_array(tmp_path / "few.zarr", rows[:9])
-    first = DISTANCES | {"run": "ranked", "queries": "few.zarr", "k": 4}
-    found = distgpu.run(write_workflow(tmp_path, first, KERNELS | {"Y": "$far.indices"}))
-    for saved, expected in zip(found["far"], ranked(rows[:9], rows, 4), strict=True):
+    first = DISTANCES | {"run": "knn", "queries": "few.zarr", "k": 4}
+    file = write_workflow(tmp_path, first, KERNELS | {"Y": "$far.indices"})
+    found = distgpu.run(file)
+    for saved, expected in zip(found["far"], distgpu.knn(rows[:9], rows, 4), strict=True):
         assert_array_equal(saved, expected, strict=True)
     assert found["gram"].shape == (600, 9)
-    assert entry.figures(found["far"]) == {"distances": "9 by 4 float32", "indices": "9 by 4 int64"}
+    figures = OPERATIONS["knn"].figures(found["far"])
+    assert figures == {"distances": "9 by 4 float32", "indices": "9 by 4 int64"}
+    with pytest.raises(ValueError, match="step far: k must be .* 600 rows of data, not 601"):
+        distgpu.run(file, overrides={"far.k": 601})

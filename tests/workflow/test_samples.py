@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 
 import distgpu
-from tests.workflow.helpers import read_array, run_command
+from tests.workflow.helpers import read_array, run_command, write_array
 from workflows import prepare_data
 
 SAMPLES = Path(prepare_data.__file__).parent
@@ -53,3 +53,12 @@ def test_fashion_mnist_labels_are_the_float64_ones(tmp_path):
         differing = count_near_ties(rows, model.cluster_centers_, labels)
         print(f"{split}: {differing} of {n_rows:,} labels differ from float64, within 1e-6")
     print(finished.stdout)
+
+
+def test_the_ground_truth_sample_finds_the_float64_neighbours(tmp_path):
+    digits = load_digits().data.astype(np.uint8)
+    for split, rows in ("train", digits[200:]), ("test", digits[:200]):
+        write_array(tmp_path / f"data/fashion_mnist_{split}.zarr", rows)
+    distgpu.run(shutil.copy(SAMPLES / "ground_truth.yaml", tmp_path))
+    expected = np.argsort(cdist(digits[:200], digits[200:]), axis=1, kind="stable")[:, :100]
+    assert (read_array(tmp_path / "runs/ground_truth/neighbours/indices") == expected).all()

@@ -21,6 +21,7 @@ from distgpu.backend.gpu.pairwise import pairwise
 from distgpu.backend.gpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.gpu.rehearsal import rehearse
 from distgpu.backend.gpu.sum_terms import sum_terms
+from distgpu.backend.gpu.top_k import top_k
 from distgpu.backend.gpu.tracker import track
 from distgpu.backend.gpu.transfer import (
     asarray,
@@ -57,6 +58,7 @@ __all__ = [
     "release_memory",
     "settle",
     "sum_terms",
+    "top_k",
     "track",
     "upload",
     "xp",
