@@ -117,5 +117,5 @@ def test_neighbours_are_saved_and_feed_the_next_step(tmp_path, rows):
     assert found["gram"].shape == (600, 9)
     figures = OPERATIONS["knn"].figures(found["far"])
     assert figures == {"distances": "9 by 4 float32", "indices": "9 by 4 int64"}
-    with pytest.raises(ValueError, match="step far: k must be .* 600 rows of data, not 601"):
+    with pytest.raises(ValueError, match=r"step far: k must be .* 600 rows of data, not 601"):
         distgpu.run(file, overrides={"far.k": 601})

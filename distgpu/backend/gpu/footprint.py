@@ -35,6 +35,8 @@ def _matrix_footprint(searching: Searching) -> Footprint:
 def footprint(searching: Searching) -> Footprint:
     if searching.method == "matrix":
         return _matrix_footprint(searching)
+    if searching.method == "within room":
+        return Footprint(0, 0, 0, ROUNDING + 2 * MOST_PADDING * searching.width * 8, ())
     width, _, metric, precision, centres, method = searching
     card = current_card()
     tiles, shortlists = tiles_for(card.architecture, width, False), centres >= SHORTLIST_CENTRES
