@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Array: TypeAlias = Any
+"""As in the protocol, which imports this file."""
 
 RUN = 128
 """So many entries of a row are summed ahead, and a pair that shares none of them takes the sum."""

@@ -6,6 +6,7 @@ import pkgutil
 import dask.config
 import numpy as np
 import pytest
+from scipy import sparse
 
 import distgpu
 from benchmarks.benchdata import embeddings
@@ -53,6 +54,7 @@ def matrix_workload(everything):
     X = np.eye(4, 600, dtype=np.float32)
     distgpu.pairwise_distances(X)
     distgpu.pairwise_distances(X[:, :4], metric="manhattan")
+    distgpu.pairwise_distances(sparse.csr_array(X), metric="jensenshannon")
     if everything:
         for metric, width in ("poly", 3), ("sigmoid", 32), ("rbf", 128):
             distgpu.pairwise_kernels(X[:, :width], metric=metric)

@@ -20,6 +20,7 @@ from distgpu.backend.gpu.nearest import nearest
 from distgpu.backend.gpu.pairwise import pairwise
 from distgpu.backend.gpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.gpu.rehearsal import rehearse
+from distgpu.backend.gpu.sparse import sparse_terms
 from distgpu.backend.gpu.sum_terms import sum_terms
 from distgpu.backend.gpu.top_k import top_k
 from distgpu.backend.gpu.tracker import track
@@ -57,6 +58,7 @@ __all__ = [
     "rehearse",
     "release_memory",
     "settle",
+    "sparse_terms",
     "sum_terms",
     "top_k",
     "track",
