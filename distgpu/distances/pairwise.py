@@ -114,6 +114,10 @@ def matrix_job(rows: Input, others: Input, distance: Distance) -> Job:
 def _matrix(
     rows: Input, others: Input, distance: Distance, finish: Finish | None, out: Path
 ) -> Any:
+    if out is not None:
+        from distgpu.formats.saved import check_target
+
+        check_target(out)
     if isinstance(rows, SparseInput) and isinstance(others, SparseInput):
         matrix = sparse_matrix(rows, others, distance, finish, lazily=out is not None)
         return matrix if out is None else write_array(out, matrix)
