@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any
 
-import dask.config
 import numpy as np
 from distributed import Client, futures_of
 
@@ -218,10 +217,8 @@ class _Coordinator:
         if not are_kept:
             return results
         pinned = _pinned_keys(results)
-        # The tasks stay until Dask has what they computed. The model is in the graph, and is not
-        # scattered, so that the scheduler can send it again.
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
-            results = tuple(self._watch.client.persist(list(results), optimize_graph=False))
+        # The tasks stay until Dask has what they computed.
+        results = tuple(self._watch.persist(list(results), optimize_graph=False))
         try:
             for _ in attempt.questions(until=self._watch.settling(results)):
                 pass

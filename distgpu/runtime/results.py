@@ -197,7 +197,7 @@ def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
 
         stored = da.store(sources, targets, lock=False, compute=False)
         with Watch(client) as watch:
-            watch.finish(client.persist(stored), "a result")
+            watch.finish(watch.persist(stored), "a result")
     else:
         da.store(sources, targets, lock=False, scheduler="threads")
 

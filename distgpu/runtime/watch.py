@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from typing import Any, Self
 from weakref import WeakSet
 
+import dask.config
 from distributed import futures_of
 
 from distgpu.runtime.settings import worker_timeout
@@ -97,6 +98,11 @@ class Watch:
                 )
             elif ping.done():
                 self._pings[worker] = sent, self.tell(worker, "ping")
+
+    def persist(self, arrays: Any, **options: Any) -> Any:
+        """Models are in the graph, and not scattered, so that the scheduler can send them again."""
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
+            return self.client.persist(arrays, **options)
 
     def settling(self, arrays: Any) -> Future[Any]:
         """Ends once each of the futures behind some Dask arrays has a value, or never will."""
