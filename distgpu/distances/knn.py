@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distgpu.backend.arrays import on_gpu, to_host
+from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN, Metric, View
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array
-from distgpu.backend.select import get_backend
 from distgpu.backend.selection import PAIR_BYTES, Neighbours
 from distgpu.distances import views
 from distgpu.distances.choices import distance_for
@@ -36,10 +35,7 @@ class _Task(NamedTuple):
         return views.viewed(block.backend, values, self.view, precision, block.origin)
 
     def whole(self, side: Input) -> Array:
-        values = side.in_memory()
-        backend = get_backend("gpu" if on_gpu(values) else "cpu")
-        values = load(values, backend)
-        return views.viewed(backend, values, self.view, self.search.precision, side.origin())
+        return views.whole(side, self.view, self.search.precision)
 
     def results(self, best: Neighbours) -> tuple[Array, Array]:
         is_product = isinstance(measure := self.search.measure, Metric) and measure.product

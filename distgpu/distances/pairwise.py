@@ -6,16 +6,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from distgpu.backend.arrays import on_gpu
 from distgpu.backend.metrics import EUCLIDEAN, Distance, Finish, Metric, View
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array
-from distgpu.backend.select import get_backend
 from distgpu.distances import views
 from distgpu.distances.choices import distance_for, gram_kernel_for
 from distgpu.distances.sparse import sparse_matrix
 from distgpu.runtime.block import Block
-from distgpu.runtime.inputs import Input, as_input, load, require_same_width
+from distgpu.runtime.inputs import Input, as_input, require_same_width
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import map_rows_lazily
 from distgpu.runtime.memory import NoRoomError
@@ -59,7 +57,7 @@ def pairwise_distances(
     [[0.0, 7.0], [7.0, 0.0]]
     """
     distance = distance_for(metric, p)
-    return _matrix(*_inputs(X, Y), distance, None, out)
+    return _matrix(*sides(X, Y), distance, None, out)
 
 
 def pairwise_kernels(
@@ -84,14 +82,14 @@ def pairwise_kernels(
     >>> pairwise_kernels([[1.0, 2.0]], [[3.0, 4.0]], "poly", gamma=1, degree=2).tolist()
     [[144.0]]
     """
-    rows, others = _inputs(X, Y)
+    rows, others = sides(X, Y)
     return _matrix(rows, others, *gram_kernel_for(metric, rows.shape[1], gamma, degree, coef0), out)
 
 
-def _inputs(X: Any, Y: Any) -> tuple[Any, Any]:
+def sides(X: Any, Y: Any, name: str = "X") -> tuple[Any, Any]:
     """Two `Input`s, or two `SparseInput`s."""
     convert: Any = as_sparse_input if is_sparse(X) or is_sparse(Y) else as_input
-    rows = convert(X, "X")
+    rows = convert(X, name)
     others = rows if Y is None else convert(Y, "Y")
     require_same_width(rows, others)
     return rows, others
@@ -122,11 +120,7 @@ def _matrix(
         matrix = sparse_matrix(rows, others, distance, finish, lazily=out is not None)
         return matrix if out is None else write_array(out, matrix)
     job = matrix_job(rows, others, distance)
-    model = others.in_memory()
-    backend = get_backend("gpu" if on_gpu(model) else "cpu")
-    model = views.viewed(
-        backend, load(model, backend), distance.view, job.precision, others.origin()
-    )
+    model = views.whole(others, distance.view, job.precision)
     compare = partial(_compare, distance, finish)
     if out is not None:
         return write_array(out, map_rows_lazily(job, compare, model, always=True)[0])

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from distgpu.backend.arrays import on_gpu
 from distgpu.backend.metrics import INNER_PRODUCT, View
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, Backend, Rows
-from distgpu.runtime.inputs import Origin
+from distgpu.backend.select import get_backend
+from distgpu.runtime.inputs import Input, Origin, load
 
 COPIES = 3
 """The most copies of some rows that viewing them makes at once."""
@@ -36,6 +38,13 @@ def viewed(
         return values * (lowest < highest)
     require_distributions(lowest[:, 0] < 0, highest[:, 0] == 0, origin)
     return as_shares(backend, values, sums(), view)
+
+
+def whole(side: Input, view: View, precision: Precision) -> Array:
+    """All the rows of the side that goes to every worker, viewed on the device that has them."""
+    values = side.in_memory()
+    backend = get_backend("gpu" if on_gpu(values) else "cpu")
+    return viewed(backend, load(values, backend), view, precision, side.origin())
 
 
 def require_distributions(has_negative: Array, lacks_positive: Array, origin: Origin) -> None:

@@ -25,8 +25,8 @@ class Assignment:
         self._tracker = block.backend.track(block.rows, block.metric, n_clusters)
         self._centres: Rows | None = None
         self._given: Array = None
+        """The centres that the labels are for, or None if they are for an estimate."""
         self._totalled: Array | None = None
-        self._was_estimate = False
         self.labels: Array = None
 
     @classmethod
@@ -36,14 +36,14 @@ class Assignment:
             assignment = block.scratch["assignment"] = cls(block, len(centres))
         if centres is not assignment._given:
             assignment._follow(block.prepare(centres))
-            assignment._given, assignment._was_estimate = centres, False
+            assignment._given = centres
         return assignment
 
     def anticipate(self, estimate: Rows) -> None:
         """Search for an estimate of the next centres, which leaves little to do for those."""
         if self._tracker.skips_rows:
             self._follow(estimate)
-            self._given, self._was_estimate = None, True
+            self._given = None
 
     def moves(self) -> Moves:
         """What changed since the last call. Integer sums make adding only that exact."""
@@ -61,7 +61,7 @@ class Assignment:
         self.labels, self._centres = self._tracker.assign(centres, drift), centres
 
     def _drift(self, distances: Array, moved: np.ndarray) -> Drift:
-        has_movers = len(moved) >= MOVER_CLUSTERS and not self._was_estimate
+        has_movers = len(moved) >= MOVER_CLUSTERS and self._given is not None
         count = len(moved) // MOVER_SHARE * has_movers
         order = np.argpartition(-moved, count)
         rest = int(order[count])

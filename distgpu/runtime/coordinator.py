@@ -98,9 +98,7 @@ class _Coordinator:
         self._model_key = f"model-{uuid.uuid4().hex}"
 
     def _for_workers(self, source: Input) -> Input:
-        if source.home is Home.DEVICE:
-            return source._replace(data=to_host(source.data), home=Home.HOST)
-        source, self.held[source.name] = as_source(source, self._watch.client)
+        source, self.held[source.name] = as_source(source.on_host(), self._watch.client)
         return source
 
     def run(

@@ -67,24 +67,25 @@ class Stream(Feed):
 
     def fill(self, buffer: Array, rows: range) -> Array:
         """May be called from another thread, once the buffer has settled."""
-        out, part = buffer[: len(rows)], self._data[rows.start : rows.stop]
-        is_locked, is_pinned = (
-            self._is_locked,
-            rows.start in self._pinned and rows[-1] in self._pinned,
-        )
-        if is_pinned and not self._can_lock:
-            if rows not in self._copies:
-                copy = np.empty(out.shape, out.dtype)
-                self._read(rows, copy, get_backend("cpu"))
-                self._copies[rows] = copy, self._lock(copy)
-            part, is_locked = self._copies[rows]
-        if is_locked:
-            self._backend.upload(out, part)
-        elif rows in self._copies:
-            self._backend.fill(out, *copying(part), self._readers)
-        else:
+        out = buffer[: len(rows)]
+        if self._is_locked:
+            self._backend.upload(out, self._data[rows.start : rows.stop])
+        elif self._can_lock or rows.start not in self._pinned or rows[-1] not in self._pinned:
             self._read(rows, out, self._backend)
+        else:
+            copy, is_locked = self._pinned_copy(rows)
+            if is_locked:
+                self._backend.upload(out, copy)
+            else:
+                self._backend.fill(out, *copying(copy), self._readers)
         return out
+
+    def _pinned_copy(self, rows: range) -> tuple[np.ndarray, bool]:
+        if rows not in self._copies:
+            copy = np.empty((len(rows), *self._data.shape[1:]), self._dtype)
+            self._read(rows, copy, get_backend("cpu"))
+            self._copies[rows] = copy, self._lock(copy)
+        return self._copies[rows]
 
     def _read(self, rows: range, out: Array, backend: Backend) -> None:
         if not self._is_lazy:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distgpu.backend.arrays import PIECE_BYTES, on_gpu, to_gpu
+from distgpu.backend.arrays import PIECE_BYTES, on_gpu, to_gpu, to_host
 from distgpu.backend.precision import MAX_WIDTH, STORED_TYPES
 from distgpu.backend.protocol import Array, Backend
 from distgpu.runtime.dataset import Dataset, Reading, open
@@ -98,6 +98,12 @@ class Input(NamedTuple):
     def part(self, own: range) -> "Input":
         data = self.data[own.start : own.stop]
         return self._replace(data=data, first_row=self.first_row + own.start)
+
+    def on_host(self) -> "Input":
+        """Rows on a device as a NumPy array, which can be sent. Any others as they are."""
+        if self.home is not Home.DEVICE:
+            return self
+        return self._replace(data=to_host(self.data), home=Home.HOST)
 
     def origin(self, row: int = 0) -> Origin:
         dataset = self.data if isinstance(self.data, Dataset) else None

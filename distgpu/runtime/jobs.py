@@ -82,8 +82,7 @@ def map_rows_lazily(
         backend, keeper = resolve_backend(backend_setting()), JobKeeper(job)
         outcome = run_alone(job, backend, memory_limit(), keeper, map_table, function, model)
         return _present(job, outcome)
-    if job.rows.home is Home.DEVICE:
-        job = job._replace(rows=job.rows._replace(data=to_host(job.rows.data), home=Home.HOST))
+    job = job._replace(rows=job.rows.on_host())
     held = job.rows.checked() if is_dask(job.rows.data) else None
     step = chunk_rows(job.rows.shape[1] * job.rows.dtype.itemsize, job.work, memory_limit())
     return lazy_results(

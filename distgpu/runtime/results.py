@@ -157,7 +157,7 @@ def _chunk(recipe: _Recipe, model: np.ndarray, *given: Array) -> list[np.ndarray
         job = job._replace(work=job.work._replace(needs_results=True))
     backend, keeper = resolve_backend(recipe.backend), JobKeeper(job)
     keeper.checks_data = recipe.digest is not None
-    with _taking_turns(), worker_threads():
+    with taking_turns(), worker_threads():
         outcome = run_alone(job, backend, recipe.limit, keeper, map_table, recipe.function, model)
     assert outcome.arrays is not None and outcome.digests is not None
     if recipe.digest is not None and (sum(outcome.digests.values()) - recipe.digest) % 2**64:
@@ -166,7 +166,7 @@ def _chunk(recipe: _Recipe, model: np.ndarray, *given: Array) -> list[np.ndarray
 
 
 @contextmanager
-def _taking_turns() -> Iterator[None]:
+def taking_turns() -> Iterator[None]:
     """Each run may take all the memory that is free. Its rows may be another's lazy results."""
     with nullcontext() if _has_turn.get() else _turns:
         token = _has_turn.set(True)

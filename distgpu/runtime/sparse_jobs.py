@@ -16,7 +16,7 @@ from distgpu.backend.select import get_backend, resolve_backend
 from distgpu.backend.sparse import ENTRY_BYTES, PAIR_BYTES, ROW_BYTES, SparseRows
 from distgpu.runtime.inputs import Origin
 from distgpu.runtime.memory import CHUNK_BYTES, NoRoomError, OverLimitError, Room
-from distgpu.runtime.results import _taking_turns
+from distgpu.runtime.results import taking_turns
 from distgpu.runtime.room import SMALL_BYTES, measure_room
 from distgpu.runtime.settings import backend_setting, memory_limit
 from distgpu.runtime.sparse_inputs import SparseInput
@@ -66,7 +66,7 @@ def _chunk(
     comparison: Comparison, name: str, dtype: np.dtype, rows: SparseInput, others: SparseRows
 ) -> np.ndarray:
     backend = get_backend(name)
-    with _taking_turns():
+    with taking_turns():
         return to_host(_block(comparison, backend, dtype, rows, others.moved(backend.asarray)))
 
 

@@ -7,19 +7,19 @@ import numpy as np
 
 from distgpu.distances.choices import distance_for, gram_kernel_for
 from distgpu.distances.knn import knn_job
-from distgpu.distances.pairwise import matrix_job
-from distgpu.runtime.inputs import Input, as_input, require_same_width
+from distgpu.distances.pairwise import matrix_job, sides
+from distgpu.runtime.inputs import as_input
 from distgpu.runtime.job import Job
 
 
 def distances_job(data: Any, Y: Any, metric: str, p: float) -> Job:
-    return matrix_job(*_sides(data, Y), distance_for(metric, p))
+    return matrix_job(*sides(data, Y, "data"), distance_for(metric, p))
 
 
 def kernels_job(
     data: Any, Y: Any, metric: str, gamma: float | None, degree: float, coef0: float
 ) -> Job:
-    rows, others = _sides(data, Y)
+    rows, others = sides(data, Y, "data")
     distance, _ = gram_kernel_for(metric, rows.shape[1], gamma, degree, coef0)
     return matrix_job(rows, others, distance)
 
@@ -33,10 +33,3 @@ def neighbours_shapes(
 ) -> list[tuple[tuple[int, ...], np.dtype]]:
     shape = len(arguments["queries"]), arguments["k"]
     return [(shape, job.precision.dtype), (shape, np.dtype(np.int64))]
-
-
-def _sides(data: Any, Y: Any) -> tuple[Input, Input]:
-    rows = as_input(data, "data")
-    others = rows if Y is None else as_input(Y, "Y")
-    require_same_width(rows, others)
-    return rows, others

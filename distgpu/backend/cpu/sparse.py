@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from distgpu.backend.cpu.device import compiled, side_by_side
-from distgpu.backend.cpu.sum_terms import finished, scalar
+from distgpu.backend.cpu.sum_terms import finished, with_term
 from distgpu.backend.metrics import Finish, Terms
 from distgpu.backend.sparse import RUN, SparseRows, empty_row, of_zeros, posting_ranges, runs_of
-from distgpu.backend.terms import fingerprint, gap, rebound
+from distgpu.backend.terms import gap
 
 TILE_ROWS, TILE_OTHERS = 64, 1024
 PAST_THE_END = np.iinfo(np.int64).max
@@ -75,13 +74,6 @@ def _merge(
     return totals
 
 
-@cache
-def _merging(function: Callable[..., float]) -> Callable[..., np.ndarray]:
-    loop = rebound(_merge, {"term": scalar(function)})
-    loop.__qualname__ = f"_merge_{fingerprint(function)}"
-    return compiled(loop)
-
-
 @compiled
 def _mark(
     meets: np.ndarray, stops: np.ndarray, firsts: np.ndarray, lasts: np.ndarray, posted: np.ndarray
@@ -103,7 +95,7 @@ class _Sums:
     def __init__(
         self, rows: SparseRows, others: SparseRows, function: Callable[..., float], norm: float
     ) -> None:
-        self._merge, self._norm, self._width = _merging(function), norm, rows.width
+        self._merge, self._norm, self._width = with_term(_merge, function), norm, rows.width
         self._x, self._y, self._nothing = _side(rows), _side(others), _side(empty_row(np, rows))
         if rows.fills is None and others.fills is None:
             self._x = self._x._replace(runs=self._alone(_side(runs_of(np, rows)), True))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
@@ -19,9 +20,13 @@ def _where(condition: bool, chosen: float, otherwise: float) -> float:
     return chosen if condition else otherwise
 
 
-def scalar(function: Callable[..., float]) -> Callable[..., float]:
-    """One of `backend.terms`, for a compiled loop to call on numbers."""
-    return numba.njit(rebound(function, {"where": _where}), error_model="numpy")
+@cache
+def with_term(loop: Callable[..., Any], function: Callable[..., float]) -> Callable[..., Any]:
+    """A compiled copy of a loop, whose global `term` is one of `backend.terms` on numbers."""
+    scalar = numba.njit(rebound(function, {"where": _where}), error_model="numpy")
+    copy = rebound(loop, {"term": scalar})
+    copy.__qualname__ = f"{loop.__name__}_{fingerprint(function)}"
+    return compiled(copy)
 
 
 term = gap
@@ -55,13 +60,6 @@ def _add_up(x: np.ndarray, columns: np.ndarray, norm: float, totals: np.ndarray)
             total[other] = largest[other] * (total[other] ** (1 / norm) if is_scaled else 1.0)
 
 
-@cache
-def _adding(function: Callable[..., float]) -> Callable[..., None]:
-    loop = rebound(_add_up, {"term": scalar(function)})
-    loop.__qualname__ = f"_add_up_{fingerprint(function)}"
-    return compiled(loop)
-
-
 def finished(
     terms: Terms, totals: np.ndarray, divisors: np.ndarray | None, width: int
 ) -> np.ndarray:
@@ -83,7 +81,7 @@ def sum_terms(rows: Rows, others: Rows, terms: Terms) -> np.ndarray:
         columns = np.ascontiguousarray(others.values[y_start : y_start + TILE_OTHERS].T)
 
         def add_up(function: Callable[..., float]) -> np.ndarray:
-            _adding(function)(
+            with_term(_add_up, function)(
                 x, columns, terms.norm, totals := np.empty((len(x), columns.shape[1]))
             )
             return totals
