@@ -160,6 +160,12 @@ class Backend(Protocol):
     def top_k(self, rows: Rows, others: Rows, k: int, metric: Metric, room: int) -> Any:
         """Each row's k best by the reference, as `Neighbours`, with `room` bytes of scratch."""
 
+    def least(self, costs: Array, k: int) -> Any:
+        """The k lowest entries of each row, as `Neighbours` whose ids are their columns.
+
+        NaN counts as infinity. It may overwrite `costs`, and takes `LEAST_BYTES` for each.
+        """
+
     def track(self, rows: Rows, metric: Metric, n_centres: int) -> Tracker: ...
 
     def rehearse(self, rows: Rows, metric: Metric, n_centres: int) -> None:

@@ -9,6 +9,8 @@ from distgpu.backend.protocol import Array
 
 PAIR_BYTES = 96
 """The most that choosing takes for each pair that it is given."""
+LEAST_BYTES = 16
+"""The most that `Backend.least` takes for each entry, beside its result."""
 
 
 class Neighbours(NamedTuple):

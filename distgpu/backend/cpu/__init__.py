@@ -19,6 +19,7 @@ from distgpu.backend.cpu.device import (
 )
 from distgpu.backend.cpu.digest import digest
 from distgpu.backend.cpu.footprint import footprint
+from distgpu.backend.cpu.least import least
 from distgpu.backend.cpu.nearest import nearest, track
 from distgpu.backend.cpu.pairwise import pairwise
 from distgpu.backend.cpu.reference import matrix, pair_distances, prepare
@@ -40,6 +41,7 @@ __all__ = [
     "footprint",
     "free_memory",
     "is_out_of_memory",
+    "least",
     "list_moves",
     "matrix",
     "nearest",

@@ -15,6 +15,7 @@ from distgpu.backend.gpu.digest import digest
 from distgpu.backend.gpu.divide import divide
 from distgpu.backend.gpu.extent import extent
 from distgpu.backend.gpu.footprint import footprint
+from distgpu.backend.gpu.least import least
 from distgpu.backend.gpu.moves import count_labels, list_moves
 from distgpu.backend.gpu.nearest import nearest
 from distgpu.backend.gpu.pairwise import pairwise
@@ -48,6 +49,7 @@ __all__ = [
     "footprint",
     "free_memory",
     "is_out_of_memory",
+    "least",
     "list_moves",
     "matrix",
     "nearest",
