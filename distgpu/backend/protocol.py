@@ -12,6 +12,7 @@ import numpy as np
 from distgpu.backend.footprint import Footprint, Searching
 from distgpu.backend.metrics import Finish, Metric, Terms
 from distgpu.backend.precision import Precision
+from distgpu.backend.selection import Neighbours
 from distgpu.backend.sparse import SparseRows
 
 Array: TypeAlias = Any
@@ -128,6 +129,9 @@ class Backend(Protocol):
     def digest(self, values: Array, first: int) -> int:
         """A 64-bit hash of each value's bits and position, summed. Positions count from `first`."""
 
+    def find_non_finite(self, values: Array) -> int | None:
+        """The flat position of the first NaN or infinity."""
+
     def prepare(self, values: Array, metric: Metric, precision: Precision) -> Rows: ...
 
     def pair_distances(
@@ -142,6 +146,7 @@ class Backend(Protocol):
         """As `matrix`, by a matrix product, and so only within the bounds of docs/accuracy.md.
 
         An entry's bits depend on its row and on `others`, and never on the rest of `rows`.
+        Like `nearest` and `top_k`, it raises `NonFiniteError` if either side calls for that.
         """
 
     def sum_terms(self, rows: Rows, others: Rows, terms: Terms) -> Array:
@@ -157,11 +162,16 @@ class Backend(Protocol):
     ) -> tuple[Array, Array]:
         """Each row's best reference distance, and the lowest centre that has it."""
 
-    def top_k(self, rows: Rows, others: Rows, k: int, metric: Metric, room: int) -> Any:
-        """Each row's k best by the reference, as `Neighbours`, with `room` bytes of scratch."""
+    def tile_length(self, width: int, precision: Precision, room: int) -> int:
+        """How many others a search with so many bytes of scratch is to take at a time."""
 
-    def least(self, costs: Array, k: int) -> Any:
-        """The k lowest entries of each row, as `Neighbours` whose ids are their columns.
+    def top_k(
+        self, rows: Rows, others: Rows, k: int, metric: Metric, room: int, gives_up: bool
+    ) -> Neighbours:
+        """Each row's k best by the reference. If it `gives_up`, a row may be left `CROWDED`."""
+
+    def least(self, costs: Array, k: int) -> Neighbours:
+        """The k lowest entries of each row, with their columns as ids.
 
         NaN counts as infinity. It may overwrite `costs`, and takes `LEAST_BYTES` for each.
         """

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from distgpu.backend.metrics import EUCLIDEAN, Metric, Terms
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, Backend, Rows, pulse
-from distgpu.backend.selection import PAIR_BYTES, Neighbours, kth_least
+from distgpu.backend.selection import LEAST_BYTES, Neighbours
+from distgpu.distances.copies import find_copies
 
-TILE_COPIES = 3
-"""A tile of the rows is widened, scaled, and rounded for a screen."""
+TILE_QUERIES = 512
+"""A tile of a matrix has room for so many queries, since one with fewer is slower to fill."""
 
 
 class Search(NamedTuple):
@@ -21,32 +22,49 @@ class Search(NamedTuple):
     room: int
 
     def best(self, backend: Backend, queries: Array, rows: Array, first_id: int = 0) -> Neighbours:
-        """Half of the room is for a tile of the rows, and half for searching it."""
         metric = self.measure if isinstance(self.measure, Metric) else EUCLIDEAN
-        row_bytes = TILE_COPIES * rows.shape[1] * self.precision.dtype.itemsize + 2 * PAIR_BYTES
-        x, length = (
-            backend.prepare(queries, metric, self.precision),
-            max(1, self.room // 2 // row_bytes),
-        )
+        x = backend.prepare(queries, metric, self.precision)
+        length = backend.tile_length(rows.shape[1], self.precision, self.room)
+        if isinstance(self.measure, Terms):
+            length = min(length, max(1, self._entries // min(len(queries), TILE_QUERIES)))
 
         def in_tile(start: int) -> Neighbours:
             y = backend.prepare(rows[start : start + length], metric, self.precision)
-            costs, ids = self._top_k(backend, x, y, min(self.k, len(y.values)))
-            return Neighbours(costs, ids + (first_id + start))
+            find = self._screened if isinstance(self.measure, Metric) else self._summed
+            costs, ids = find(backend, x, y, min(self.k, len(y.values)))
+            return Neighbours(costs, ids + first if (first := first_id + start) else ids)
 
         return reduce(partial(self.merge, backend), map(in_tile, range(0, len(rows), length)))
 
     def merge(self, backend: Backend, best: Neighbours, later: Neighbours) -> Neighbours:
-        return best.merged(backend.xp, later, self.k)
+        """With neighbours whose ids are all higher. Fewer than k are all kept."""
+        xp = backend.xp
+        costs, ids = (xp.concatenate(pair, axis=1) for pair in zip(best, later, strict=True))
+        costs, columns = backend.least(costs, min(self.k, ids.shape[1]))
+        return Neighbours(costs, xp.take_along_axis(ids, columns, 1))
 
-    def _top_k(self, backend: Backend, x: Rows, y: Rows, k: int) -> Neighbours:
-        if isinstance(self.measure, Metric):
-            return backend.top_k(x, y, k, self.measure, self.room // 2)
-        xp, parts = backend.xp, []
-        step = max(1, self.room // 2 // (PAIR_BYTES * len(y.values)))
+    @property
+    def _entries(self) -> int:
+        return self.room // 2 // (self.precision.dtype.itemsize + LEAST_BYTES)
+
+    def _screened(self, backend: Backend, x: Rows, y: Rows, k: int) -> Neighbours:
+        """What crowds a query is most often copies of one row, and only k of those can count."""
+        assert isinstance(self.measure, Metric)
+        xp, top_k = backend.xp, partial(backend.top_k, k=k, metric=self.measure, room=self.room)
+        best = top_k(x, y, gives_up=True)
+        if len(crowded := best.crowded()):
+            x, kept = x.take(crowded), xp.flatnonzero(find_copies(backend, y).earlier < k)
+            distinct, places = xp.unique(find_copies(backend, x).originals, return_inverse=True)
+            y = y if len(kept) == len(y.values) else y.take(kept)
+            costs, ids = top_k(x.take(distinct), y, gives_up=False).take(places)
+            best.put(crowded, Neighbours(costs, kept[ids]))
+        return best
+
+    def _summed(self, backend: Backend, x: Rows, y: Rows, k: int) -> Neighbours:
+        assert isinstance(self.measure, Terms)
+        step, parts = max(1, self._entries // len(y.values)), []
         for start in range(0, len(x.values), step):
             pulse.get()()
             costs = backend.sum_terms(x.take(slice(start, start + step)), y, self.measure)
-            i, j = xp.nonzero(~(costs > kth_least(xp, costs, k)))
-            parts.append(Neighbours.among(xp, k, i, j, costs[i, j]))
-        return Neighbours.stacked(xp, parts)
+            parts.append(backend.least(costs, k))
+        return Neighbours.stacked(backend.xp, parts)

@@ -15,8 +15,6 @@ from distgpu.backend.precision import MAX_WIDTH, STORED_TYPES
 from distgpu.backend.protocol import Array, Backend
 from distgpu.runtime.dataset import Dataset, Reading, open
 
-_SCAN_VALUES = 1 << 24
-
 
 class Home(Enum):
     """Where an input lives, which is also where its per-row results go."""
@@ -40,13 +38,8 @@ class Origin(NamedTuple):
     """The number of the dataset's own first row."""
 
     def require_finite(self, backend: Backend, values: Array) -> None:
-        xp, step = backend.xp, max(1, _SCAN_VALUES * len(values) // values.size)
-        for start in range(0, len(values), step):
-            block = values[start : start + step]
-            finite = xp.isfinite(block if block.itemsize >= 4 else block.astype(np.float32))
-            if not finite.all():
-                first = int(finite.reshape(len(block), -1).all(axis=1).argmin())
-                self.refuse(start + first, "NaN or infinity")
+        if (place := backend.find_non_finite(values)) is not None:
+            self.refuse(place * len(values) // values.size, "NaN or infinity")
 
     def refuse(self, row: int, fault: str) -> None:
         row += self.first_row

@@ -18,6 +18,7 @@ from distgpu.backend.cpu.device import (
     upload,
 )
 from distgpu.backend.cpu.digest import digest
+from distgpu.backend.cpu.finite import find_non_finite
 from distgpu.backend.cpu.footprint import footprint
 from distgpu.backend.cpu.least import least
 from distgpu.backend.cpu.nearest import nearest, track
@@ -25,7 +26,7 @@ from distgpu.backend.cpu.pairwise import pairwise
 from distgpu.backend.cpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.cpu.sparse import sparse_terms
 from distgpu.backend.cpu.sum_terms import sum_terms
-from distgpu.backend.cpu.top_k import top_k
+from distgpu.backend.cpu.top_k import tile_length, top_k
 
 __all__ = [
     "accumulate",
@@ -38,6 +39,7 @@ __all__ = [
     "download",
     "extent",
     "fill",
+    "find_non_finite",
     "footprint",
     "free_memory",
     "is_out_of_memory",
@@ -54,6 +56,7 @@ __all__ = [
     "settle",
     "sparse_terms",
     "sum_terms",
+    "tile_length",
     "top_k",
     "track",
     "upload",

@@ -2,9 +2,29 @@
 
 import numpy as np
 
+from distgpu.backend.cpu.device import blocks, compiled, side_by_side
 from distgpu.backend.selection import Neighbours
 
 
+@compiled
+def _columns_within(costs: np.ndarray, lowest: np.ndarray) -> np.ndarray:
+    """Where each row's `lowest` costs are. Of those that equal the last, the first are taken."""
+    columns = np.empty(lowest.shape, np.int64)
+    for row in range(len(costs)):
+        bound, filled = lowest[row, -1], 0
+        ties = np.count_nonzero(lowest[row] == bound)
+        for column, cost in enumerate(costs[row]):
+            if cost < bound or (cost == bound and ties):
+                columns[row, filled] = column
+                filled, ties = filled + 1, ties - (cost == bound)
+    return columns
+
+
 def least(costs: np.ndarray, k: int) -> Neighbours:
-    ids = np.argsort(np.fmin(costs, np.inf, out=costs), axis=1, kind="stable")[:, :k].copy()
-    return Neighbours(np.take_along_axis(costs, ids, 1), ids)
+    def choose(start: int, stop: int) -> Neighbours:
+        own = np.fmin(costs[start:stop], np.inf, out=costs[start:stop])
+        ids = _columns_within(own, np.partition(own, k - 1)[:, :k])
+        ids = np.take_along_axis(ids, np.take_along_axis(own, ids, 1).argsort(kind="stable"), 1)
+        return Neighbours(np.take_along_axis(own, ids, 1), ids)
+
+    return Neighbours.stacked(np, side_by_side(choose, blocks(*costs.shape)))

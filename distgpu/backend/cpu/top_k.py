@@ -6,10 +6,15 @@ from distgpu.backend.cpu.device import compiled, side_by_side, thread_count
 from distgpu.backend.cpu.reference import reference
 from distgpu.backend.cpu.screen import Frame, Screen, at_most
 from distgpu.backend.metrics import Metric
+from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Rows
-from distgpu.backend.selection import PAIR_BYTES, Neighbours
+from distgpu.backend.selection import CROWDED, PAIR_BYTES, Neighbours
 
 BLOCK_ROWS = 512
+TILE_COPIES = 3
+"""A tile of the others is widened, scaled, and placed in a screen's frame."""
+CROWD = 1024
+"""So many more candidates than neighbours make a row crowded."""
 
 
 @compiled
@@ -43,11 +48,25 @@ def _kth_lower_bounds(
     return bounds
 
 
-def top_k(rows: Rows, others: Rows, k: int, metric: Metric, room: int) -> Neighbours:
+def _best_pairs(k: int, rows: np.ndarray, ids: np.ndarray, costs: np.ndarray) -> Neighbours:
+    """From pairs in order, k or more for each row. NaN, from an overflow, counts as infinity."""
+    order = np.lexsort((np.fmin(costs, np.inf, out=costs), rows))
+    kept = order[np.flatnonzero(np.diff(rows, prepend=-1))[:, None] + np.arange(k)]
+    return Neighbours(costs[kept], ids[kept])
+
+
+def tile_length(width: int, precision: Precision, room: int) -> int:
+    """Half of the room is for a tile, and half for searching it."""
+    return max(1, room // 2 // (TILE_COPIES * width * precision.dtype.itemsize + 2 * PAIR_BYTES))
+
+
+def top_k(
+    rows: Rows, others: Rows, k: int, metric: Metric, room: int, gives_up: bool
+) -> Neighbours:
     row_frame = Frame.around(rows, centred=False) if metric.product else None
     screen, length = Screen(others, metric, Frame.around(others), row_frame), len(others.values)
     # Half of a thread's room is for its scores and their marks, and half for the marked pairs.
-    half = room // thread_count() // 2
+    half = room // 2 // thread_count() // 2
     step = max(1, min(BLOCK_ROWS, half // (5 * length + 4 * rows.values.shape[1])))
 
     def search(start: int, stop: int) -> Neighbours:
@@ -61,13 +80,18 @@ def top_k(rows: Rows, others: Rows, k: int, metric: Metric, room: int) -> Neighb
             threshold[rows.units[ids, 1] == 0] = -np.inf
         with np.errstate(over="ignore"):
             marks = scores >= np.nextafter(threshold.astype(np.float32), -np.inf)[:, None]
-        is_crowded = np.count_nonzero(marks) * PAIR_BYTES > half
-        batch, parts = max(1, half // (length * PAIR_BYTES)) if is_crowded else len(ids), []
+        counts = np.array(list(map(np.count_nonzero, marks)))  # far quicker than along an axis
+        crowded = gives_up & (counts > 2 * k + CROWD)
+        marks[crowded] = np.arange(length) < k
+        fits = np.where(crowded, k, counts).sum() * PAIR_BYTES <= half
+        batch, parts = len(ids) if fits else max(1, half // (length * PAIR_BYTES)), []
         for first in range(0, len(ids), batch):
             i, j = np.divmod(np.flatnonzero(marks[first : first + batch]), length)
             distances = reference(rows, others, i + (start + first), j, metric)
-            parts.append(Neighbours.among(np, k, i, j, -distances if metric.product else distances))
-        return Neighbours.stacked(np, parts)
+            parts.append(_best_pairs(k, i, j, -distances if metric.product else distances))
+        best = Neighbours.stacked(np, parts)
+        best.ids[crowded] = CROWDED
+        return best
 
     count = len(rows.values)
     ranges = [(start, min(start + step, count)) for start in range(0, count, step)]

@@ -14,6 +14,7 @@ from distgpu.backend.gpu.device import (
 from distgpu.backend.gpu.digest import digest
 from distgpu.backend.gpu.divide import divide
 from distgpu.backend.gpu.extent import extent
+from distgpu.backend.gpu.finite import find_non_finite
 from distgpu.backend.gpu.footprint import footprint
 from distgpu.backend.gpu.least import least
 from distgpu.backend.gpu.moves import count_labels, list_moves
@@ -23,7 +24,7 @@ from distgpu.backend.gpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.gpu.rehearsal import rehearse
 from distgpu.backend.gpu.sparse import sparse_terms
 from distgpu.backend.gpu.sum_terms import sum_terms
-from distgpu.backend.gpu.top_k import top_k
+from distgpu.backend.gpu.top_k import tile_length, top_k
 from distgpu.backend.gpu.tracker import track
 from distgpu.backend.gpu.transfer import (
     asarray,
@@ -46,6 +47,7 @@ __all__ = [
     "download",
     "extent",
     "fill",
+    "find_non_finite",
     "footprint",
     "free_memory",
     "is_out_of_memory",
@@ -62,6 +64,7 @@ __all__ = [
     "settle",
     "sparse_terms",
     "sum_terms",
+    "tile_length",
     "top_k",
     "track",
     "upload",

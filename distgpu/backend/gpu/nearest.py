@@ -9,7 +9,7 @@ from distgpu.backend.gpu.recheck import recheck
 from distgpu.backend.gpu.reference import pair_distances
 from distgpu.backend.gpu.screen import BATCH_ROWS, screen, screen_split
 from distgpu.backend.gpu.search import Search
-from distgpu.backend.gpu.sketch import find_frame, new_counters, require_finite, sketch
+from distgpu.backend.gpu.sketch import new_counters, require_finite, sketch_both
 from distgpu.backend.gpu.sketch_bytes import are_bytes, sketch_bytes
 from distgpu.backend.gpu.tiles import split_is_faster, tiles_for
 from distgpu.backend.metrics import Metric
@@ -28,10 +28,7 @@ def nearest(rows: Rows, centres: Rows, metric: Metric, method: str) -> tuple[Arr
         counters = new_counters()
         x, y = sketch_bytes(rows, centres, tiles, metric)
     else:
-        frame, counters = find_frame(centres)
-        # Moving the rows would change which product is largest.
-        row_frame = find_frame(rows, centred=False)[0] if metric.product else frame
-        x, y = sketch(rows, centres, (row_frame, frame), counters, tiles, metric)
+        x, y, counters = sketch_both(rows, centres, tiles, metric)
 
     split = method == "split" or (method == "auto" and split_is_faster(count, y.length, width))
     leaders = screen_split(x, y, tiles) if split else screen(x, y, tiles)

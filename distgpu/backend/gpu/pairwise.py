@@ -23,7 +23,7 @@ PLAIN_RUNS = tl.constexpr(16)
 """The sums of more runs than this are added with compensation."""
 UNSURE = tl.constexpr(-1)
 """The bits of an entry that is yet to be measured: a NaN, which a finish passes on."""
-VECTOR, MENDED_VALUES, MOST_MENDED = 4, 512, 32
+VECTOR = 4
 
 
 @triton.jit
@@ -213,7 +213,7 @@ def pairwise(rows: Rows, others: Rows, metric: Metric, finish: Finish | None) ->
         *(out, strips, listed, length, *numbers),
         *(rows.values, rows.units, others.values, others.units),
         STRIP=tiles.others,
-        BATCH=min(MOST_MENDED, MENDED_VALUES // form.lanes),
+        BATCH=form.warp_rows,
         **constants,
         num_warps=1,
     )

@@ -21,7 +21,8 @@ from distgpu.backend.gpu.sketch import (
     SQUARE,
     THRESHOLD,
     UNPROVEN,
-    square_error,
+    score_error,
+    threshold_for,
 )
 from distgpu.backend.protocol import Array
 
@@ -53,7 +54,7 @@ def _winner_error(
             edge = y_edges + (label + tl.where(tied, lane, 0)) * CENTRE_EDGE
             reaches = tl.maximum(reaches, tl.load(edge + REACH).to(tl.float32))
             doubts = tl.maximum(doubts, tl.load(edge + DOUBT).to(tl.float32))
-        row_errors = 2.01 * row_errors * reaches + doubts
+        row_errors = score_error(row_errors, reaches, doubts)
     return row_errors
 
 
@@ -96,11 +97,7 @@ def _prove(
     tied = ~settled & (rest == best)
     label = tl.where(settled, 0, tl.where(tied, best_id & -LANES, best_id))
     errors = _winner_error(tl.load(x_edges + ERROR), y_edges, label, tied)
-    threshold = tl.where(squares < INFINITY, best - errors - tl.abs(best) * 2.0**-21, -INFINITY)
-    if not PRODUCT:
-        # A rival within the reference's own rounding could still tie, or win.
-        farthest = squares * (1 + square_error(FORM)) - 2 * threshold
-        threshold -= farthest * FORM.precision.error
+    threshold, farthest = threshold_for(best, errors, squares, FORM, PRODUCT)
     doubtful = exists & ~settled & (tl.maximum(second, rest) >= threshold)
 
     tl.store(labels + ids, label, exists)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from distgpu.backend.gpu.launch import Kernel, ceil_div, read_counter, warp_programs
 from distgpu.backend.gpu.reference import reference
-from distgpu.backend.gpu.rows import INFINITY, form_of, tile_slots
+from distgpu.backend.gpu.rows import INFINITY, form_of, lowest_bit, tile_slots
 from distgpu.backend.gpu.screen import Spans, add_edges, hold_rows, locate, multiply
 from distgpu.backend.gpu.search import Search
 from distgpu.backend.gpu.sketch import ROW_EDGE, THRESHOLD, UNPROVEN
@@ -103,11 +103,9 @@ def _resolve(
 @triton.jit
 def _pop_lowest(words: tl.tensor, places: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each row's lowest marked centre, or `end`, and the words without it."""
-    bit = words & -words
-    exponents = (bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
-    centres = tl.where(words != 0, places * WORD + exponents, end)
+    centres = tl.where(words != 0, places * WORD + lowest_bit(words), end)
     lowest = tl.min(centres, 1)
-    return lowest, tl.where(centres == lowest[:, None], words ^ bit, words)
+    return lowest, tl.where(centres == lowest[:, None], words & words - 1, words)
 
 
 def recheck(search: Search, unproven: Array, distances: Array | None = None) -> None:

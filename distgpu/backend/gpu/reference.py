@@ -124,7 +124,8 @@ def _find_units(units: tl.tensor, x: tl.tensor, count: tl.tensor, FORM: tl.const
     lengths = _root(sums)
     inverses = 1 / lengths if FORM.real == tl.float64 else tl.div_rn(1.0, lengths)
     tl.store(units + 2 * ids, boosts, exists)
-    tl.store(units + 2 * ids + 1, tl.where(sums > 0, inverses, 0.0), exists)
+    # A row that is not finite must not pass for an all-zero one.
+    tl.store(units + 2 * ids + 1, tl.where(sums > 0, inverses, 0.0) + (sums - sums), exists)
 
 
 def prepare(values: Array, metric: Metric, precision: Precision) -> Rows:

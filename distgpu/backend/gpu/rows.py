@@ -9,7 +9,7 @@ import triton.language as tl
 from distgpu.backend.precision import FLOAT64, Precision, sum_lanes
 from distgpu.backend.protocol import Rows
 
-TILE_VALUES = 4096
+TILE_VALUES, WARP_VALUES = 4096, 512
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -27,6 +27,11 @@ class Form:
     bits: tl.dtype
     """The integer type of the same size as `real`."""
     precision: Precision
+
+    @property
+    def warp_rows(self) -> int:
+        """How many pairs one warp measures at a time."""
+        return min(32, WARP_VALUES // self.lanes)
 
 
 def form_of(rows: Rows) -> Form:
@@ -74,6 +79,12 @@ def load_rows(
 @triton.jit
 def is_blank(units: tl.tensor, ids: tl.tensor) -> tl.tensor:
     return tl.load(units + 2 * ids + 1) == 0
+
+
+@triton.jit
+def lowest_bit(words: tl.tensor) -> tl.tensor:
+    """Its position, read from the exponent of its value."""
+    return ((words & -words).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
 
 
 @triton.jit

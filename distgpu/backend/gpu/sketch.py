@@ -65,6 +65,29 @@ def square_error(FORM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def score_error(row_errors: tl.tensor, reaches: tl.tensor, doubts: tl.tensor) -> tl.tensor:
+    """How far a score may be above the truth."""
+    return 2.01 * row_errors * reaches + doubts
+
+
+@triton.jit
+def threshold_for(
+    scores: tl.tensor,
+    errors: tl.tensor,
+    squares: tl.tensor,
+    FORM: tl.constexpr,
+    PRODUCT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The score that a rival must reach, and the longest squared distance that these allow."""
+    threshold = tl.where(squares < INFINITY, scores - errors - tl.abs(scores) * 2.0**-21, -INFINITY)
+    farthest = squares * (1 + square_error(FORM)) - 2 * threshold
+    if not PRODUCT:
+        # A rival within the reference's own rounding could still tie, or win.
+        threshold -= farthest * FORM.precision.error
+    return threshold, farthest
+
+
+@triton.jit
 def _bfloat16_part(x: tl.tensor) -> tl.tensor:
     return (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
 
@@ -302,3 +325,13 @@ def sketch(
         PRODUCT=metric.product,
     )
     return x, y
+
+
+def sketch_both(
+    rows: Rows, centres: Rows, tiles: Tiles, metric: Metric
+) -> tuple[Sketch, Sketch, Array]:
+    """The sketches for one search, and its counters."""
+    frame, counters = find_frame(centres)
+    # Moving the rows would change which product is largest.
+    row_frame = find_frame(rows, centred=False)[0] if metric.product else frame
+    return *sketch(rows, centres, (row_frame, frame), counters, tiles, metric), counters

@@ -23,6 +23,8 @@ class Tiles:
     """Programs that share a tile of rows, so that the rows in flight stay in the L2 cache."""
     ahead: int = 0
     """How many rows ahead of its own a program fetches listed rows."""
+    resident: int = 2
+    """Programs that one multiprocessor runs at once."""
     width: int = 0
     """The padded width."""
     integers: bool = False
@@ -34,10 +36,10 @@ class Tiles:
 
 # The first entry that holds a row's bytes is taken; the last is for all wider rows.
 _HOPPER = {
-    128: Tiles(128, 64, warps=4, stages=3, registers=168),
+    128: Tiles(128, 64, warps=4, stages=3, registers=168, resident=3),
     256: Tiles(128, 64, warps=4, stages=3, ahead=3 << 14),
-    512: Tiles(128, 64, warps=8, stages=4),
-    None: Tiles(128, 256, warps=8, stages=3, spans=4),
+    512: Tiles(128, 64, warps=8, stages=4, resident=1),
+    None: Tiles(128, 256, warps=8, stages=3, spans=4, resident=1),
 }
 _SAFE = {
     256: Tiles(128, 64, warps=4, stages=2),

@@ -1,37 +1,141 @@
-"""Exact k nearest: a tile of the matrix screens the pairs, and the reference ranks what is left."""
+"""Exact k nearest: a sample gives thresholds, a screen sifts, and the reference ranks the rest."""
+
+import math
+from functools import cache
+from typing import NamedTuple
 
 import cupy as cp
-import numpy as np
 
-from distgpu.backend.gpu.pairwise import pairwise
-from distgpu.backend.gpu.reference import matrix, pair_distances
-from distgpu.backend.metrics import EUCLIDEAN, Metric
-from distgpu.backend.protocol import Array, Rows, pulse
-from distgpu.backend.selection import PAIR_BYTES, Neighbours, kth_least
+from distgpu.backend.gpu.candidates import measure, narrow
+from distgpu.backend.gpu.device import current_card
+from distgpu.backend.gpu.finite import find_non_finite
+from distgpu.backend.gpu.launch import ceil_div
+from distgpu.backend.gpu.least import choose, least
+from distgpu.backend.gpu.reference import matrix
+from distgpu.backend.gpu.rows import form_of
+from distgpu.backend.gpu.screen import LANES
+from distgpu.backend.gpu.sift import GROUP, MOST_STEPS, lists_for, sift
+from distgpu.backend.gpu.sketch import Sketch, require_finite, sketch_both
+from distgpu.backend.gpu.thresholds import least_spans, set_thresholds
+from distgpu.backend.gpu.tiles import Tiles, tiles_for
+from distgpu.backend.metrics import Metric
+from distgpu.backend.precision import Precision
+from distgpu.backend.protocol import Array, NonFiniteError, Rows, pulse
+from distgpu.backend.selection import CROWDED, LEAST_BYTES, Neighbours
 
-RELATIVE_ERROR, UNIT_ERROR = 2.5e-4, 5e-6
-"""Over twice what an entry may differ from the reference: of itself, and of the rows' lengths."""
+FEW_ROWS, FEW_PRODUCTS = 2, 1 << 26
+"""Up to so many, measuring every pair takes less than sketching the others and sifting."""
+NOTE_PRODUCTS, LONGEST_STRIDE = 10_000, 32
+"""A note costs about as much as so many terms of a product."""
+GROWTH = 8
+"""How much more room a crowded row gets at each try."""
+MOST_WAVES, WAVE_PRODUCTS = 4, 1 << 17
+"""Starting a program costs about as much as so many terms for each of its rows."""
+NOTE_BYTES, LONGEST_TILE = 24, 1 << 28
 
 
-def top_k(rows: Rows, others: Rows, k: int, metric: Metric, room: int) -> Neighbours:
-    (count, width), parts = rows.values.shape, []
-    pairs, longest = max(1, room // PAIR_BYTES), _lengths(others).max() if metric.product else None
-    step, sign = max(1, pairs // (len(others.values) + width)), -1 if metric.product else 1
-    for start in range(0, count, step):
+class _Cut(NamedTuple):
+    """How a search is cut up. It changes the time, and never the answer."""
+
+    stride: int
+    """The sample is one tile of the others in so many."""
+    capacity: int
+    """The notes, and then the candidates, that a row has room for."""
+    batch: int
+    spans: int
+
+
+@cache
+def _spans(count: int, length: int, tiles: Tiles, slots: int) -> int:
+    """Into how many programs a tile of rows is cut, so that the last wave of them is about full."""
+    down, fewest = ceil_div(count, tiles.rows), ceil_div(length, MOST_STEPS * tiles.centres)
+    most = ceil_div(length, tiles.centres)
+
+    def cost(spans: int) -> float:
+        return ceil_div(down * spans, slots) * (length * tiles.width / spans + WAVE_PRODUCTS)
+
+    first = ceil_div(down * max(fewest, tiles.spans), slots)
+    options = (waves * slots // down for waves in range(first, first + MOST_WAVES))
+    return min((min(spans, most) for spans in options), key=cost)
+
+
+def _cut(count: int, length: int, k: int, tiles: Tiles, room: int, slack: int) -> _Cut | None:
+    """None if a screen would discard too little, or has no room."""
+    sampled = length // (tiles.centres * least_spans(k))
+    stride = math.isqrt(length * tiles.width // (k * NOTE_PRODUCTS))
+    stride = max(1, min(stride, LONGEST_STRIDE, sampled))
+    notes = (4 * k + 32) * stride * slack
+    if length // tiles.centres * LANES.value < 2 * k or (slack > 1 and notes > length):
+        return None
+    slots = tiles.resident * current_card().multiprocessors
+    batch = ceil_div(count, ceil_div(count * 2 * notes * NOTE_BYTES, 2 * room))
+    batch = min(count, batch + -batch % tiles.rows)
+    while batch:
+        spans = _spans(batch, length, tiles, slots)
+        # Lists differ in length by chance, and each also stands for some of the sample's lanes.
+        capacity = notes + lists_for(spans, tiles) * GROUP.value // 2
+        if batch * capacity * NOTE_BYTES <= room:
+            return _Cut(stride, capacity, batch, spans)
+        batch = (batch * 3 // 4) // tiles.rows * tiles.rows or batch // 2
+    return None
+
+
+def tile_length(width: int, precision: Precision, room: int) -> int:
+    """As many as int32 can number, since the plan counts their sketches apart from the room."""
+    return LONGEST_TILE
+
+
+def top_k(
+    rows: Rows, others: Rows, k: int, metric: Metric, room: int, gives_up: bool
+) -> Neighbours:
+    return _search(rows, others, k, metric, room, 1 if gives_up else GROWTH)
+
+
+def _search(rows: Rows, others: Rows, k: int, metric: Metric, room: int, slack: int) -> Neighbours:
+    (count, width), length = rows.values.shape, len(others.values)
+    tiles = tiles_for(current_card().architecture, width, False)
+    is_small = count <= FEW_ROWS or count * length * width <= FEW_PRODUCTS
+    if is_small or not (cut := _cut(count, length, k, tiles, room, slack)):
+        return _measure_all(rows, others, k, metric, room)
+    best = _sift_all(rows, others, k, metric, tiles, cut)
+    if slack > 1 and len(crowded := best.crowded()):
+        best.put(crowded, _search(rows.take(crowded), others, k, metric, room, slack * GROWTH))
+    return best
+
+
+def _sift_all(
+    rows: Rows, others: Rows, k: int, metric: Metric, tiles: Tiles, cut: _Cut
+) -> Neighbours:
+    form, (x, y, counters) = form_of(rows), sketch_both(rows, others, tiles, metric)
+    best = Neighbours.empty(cp, x.length, k, rows.precision.dtype)
+    best.ids.fill(CROWDED)
+    require_finite(counters)
+    for start in range(0, x.length, cut.batch):
         pulse.get()()
-        some = rows.take(slice(start, start + step))
-        costs = pairwise(some, others, metric, None) * sign
-        bound = kth_least(cp, costs, k)
-        bound += abs(bound) * RELATIVE_ERROR + np.finfo(costs.dtype).tiny
-        bound += UNIT_ERROR * (_lengths(some) * longest if metric.product else metric.unit_rows)
-        i, j = cp.nonzero(~(costs > bound))
-        exact, batch = cp.empty(len(i), costs.dtype), max(1, pairs // width)
-        for first in range(0, len(i), batch):
-            own = slice(first, first + batch)
-            exact[own] = pair_distances(some.take(i[own]), others, j[own].astype(np.int32), metric)
-        parts.append(Neighbours.among(cp, k, i, j, exact * sign))
+        own = slice(start, min(start + cut.batch, x.length))
+        some = Sketch(x.values[own], x.edges[own], own.stop - start)
+        set_thresholds(some, y, k, cut.stride, cut.spans, tiles, form, metric)
+        notes = sift(some, y, cut.spans, cut.capacity, tiles)
+        candidates = narrow(notes, some, y, k, k * cut.stride, form, metric)
+        measure(candidates, rows.take(own), others, metric)
+        choose(best.take(own), *candidates)
+        del notes, candidates
+    return best
+
+
+def _is_spoiled(values: Array) -> bool:
+    return find_non_finite(values) is not None
+
+
+def _measure_all(rows: Rows, others: Rows, k: int, metric: Metric, room: int) -> Neighbours:
+    entry_bytes, parts = rows.precision.dtype.itemsize + LEAST_BYTES, []
+    step = max(1, room // (entry_bytes * len(others.values)))
+    for start in range(0, len(rows.values), step):
+        pulse.get()()
+        costs = matrix(some := rows.take(slice(start, start + step)), others, metric)
+        # The costs are the quickest to scan, but they may also have overflowed.
+        sides = some.values, others.values
+        if _is_spoiled(costs) and any(map(_is_spoiled, sides)):
+            raise NonFiniteError
+        parts.append(least(cp.negative(costs, out=costs) if metric.product else costs, k))
     return Neighbours.stacked(cp, parts)
-
-
-def _lengths(rows: Rows) -> Array:
-    return matrix(rows, Rows(cp.zeros_like(rows.values[:1]), rows.precision), EUCLIDEAN)

@@ -1,0 +1,30 @@
+"""Find NaN and infinity, at the speed of reading."""
+
+import cupy as cp
+import numpy as np
+import triton.language as tl
+
+from distgpu.backend.arrays import to_host
+from distgpu.backend.gpu.launch import Kernel, ceil_div
+from distgpu.backend.gpu.rows import INFINITY
+from distgpu.backend.protocol import Array
+
+BLOCK = tl.constexpr(2048)
+
+
+@Kernel
+def _find_non_finite(from_end: tl.tensor, values: tl.tensor, count: tl.tensor) -> None:
+    first, places = tl.cast(tl.program_id(0), tl.int64) * BLOCK, tl.arange(0, BLOCK)
+    tile = tl.load(values + first + places, places < count - first, 0.0)
+    tile = tile if tile.dtype == tl.float64 else tile.to(tl.float32)
+    place = tl.min(tl.where(tl.abs(tile) < INFINITY, BLOCK, places))
+    if place < BLOCK:
+        tl.atomic_max(from_end, count - first - place, sem="relaxed")
+
+
+def find_non_finite(values: Array) -> int | None:
+    if values.dtype.kind in "iu":
+        return None
+    from_end = cp.zeros(1, np.int64)
+    _find_non_finite(ceil_div(values.size, BLOCK.value), from_end, values, values.size)
+    return values.size - found if (found := to_host(from_end).item()) else None
