@@ -13,7 +13,7 @@ from distgpu.runtime import progress
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 1.5
-CHECKED_ROWS = 20_000
+CHECKED_ROWS, CHECKED_QUERIES = 20_000, 100
 
 
 def best_time(call: Callable[[], T], repeats: int = 200) -> tuple[float, T]:
@@ -69,3 +69,24 @@ def check(rows: Any, centres: Any, labels: Any) -> tuple[float, int]:
         found = cp.square(block - centres[labels[start : start + len(block)]]).sum(axis=1)
         total, wrong = total + float(least.sum()), wrong + int((found > least * (1 + 1e-6)).sum())
     return total / count, wrong
+
+
+def missed(queries: Any, data: Any, ids: Any, metric: str = "euclidean") -> int:
+    """Of some queries' neighbours, how many are farther in float64 than the true k-th, or repeat."""
+
+    def viewed(rows: Any) -> Any:
+        rows = rows.astype(float)
+        if metric == "correlation":
+            rows -= rows.mean(axis=1, keepdims=True)
+        is_unit = metric in ("cosine", "correlation")
+        return rows / cp.linalg.norm(rows, axis=1, keepdims=True) if is_unit else rows
+
+    step, data, wrong = -(-len(queries) // CHECKED_QUERIES), viewed(data), 0
+    for query, found in zip(viewed(queries[::step]), ids[::step], strict=True):
+        if metric == "inner_product":
+            costs = -(data @ query)
+        else:
+            costs = cp.linalg.norm(data - query, 1 if metric == "manhattan" else 2, axis=1)
+        kth = cp.sort(costs)[len(found) - 1]
+        wrong += len(found) - int((costs[cp.unique(found)] <= kth + 1e-6 * abs(kth)).sum())
+    return wrong

@@ -43,11 +43,7 @@ CASES = [
 
 
 def rows_for(case: Case) -> cp.ndarray:
-    X, half = make_rows(case.kind, case.n, case.d), case.n // 2
-    if case.kind == "twins":
-        X[half:] = X[cp.random.RandomState(0).permutation(half)]
-    elif case.kind == "half equal":
-        X[half:] = X[0]
+    X = make_rows(case.kind, case.n, case.d)
     view = DISTANCES[case.metric].view if case.metric in DISTANCES else View.AS_IS
     return X if view in (View.AS_IS, View.CENTRED) else cp.maximum(X, 0)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.metrics import EUCLIDEAN, Metric, View
+from distgpu.backend.metrics import EUCLIDEAN, Distance, Metric, View
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array
 from distgpu.backend.selection import PAIR_BYTES, Neighbours
@@ -32,10 +32,12 @@ class _Task(NamedTuple):
 
     def viewed(self, block: Block) -> Array:
         values, precision = block.rows.values, self.search.precision
-        return views.viewed(block.backend, values, self.view, precision, block.origin)
+        return views.viewed(
+            block.backend, values, Distance(self.search.measure, self.view), precision, block.origin
+        )
 
     def whole(self, side: Input) -> Array:
-        return views.whole(side, self.view, self.search.precision)
+        return views.whole(side, Distance(self.search.measure, self.view), self.search.precision)
 
     def results(self, best: Neighbours) -> tuple[Array, Array]:
         is_product = isinstance(measure := self.search.measure, Metric) and measure.product

@@ -7,7 +7,7 @@ import numpy as np
 
 from distgpu.backend.metrics import METRICS
 from distgpu.backend.precision import precision_for
-from distgpu.backend.protocol import Array, NonFiniteError
+from distgpu.backend.protocol import Array
 from distgpu.distances.choices import require_choice
 from distgpu.runtime.block import Block
 from distgpu.runtime.inputs import Origin, as_input, require_same_width
@@ -62,8 +62,5 @@ def nearest(X: Any, Y: Any, metric: str = "euclidean", method: str = "auto") -> 
 def _nearest_in_block(
     origin: Origin, method: str, block: Block, centres: Array
 ) -> tuple[Array, Array]:
-    try:
+    with origin.naming(block.backend, centres):
         return block.backend.nearest(block.rows, block.prepare(centres), block.metric, method)
-    except NonFiniteError:
-        origin.require_finite(block.backend, centres)
-        raise

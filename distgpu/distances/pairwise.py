@@ -13,7 +13,7 @@ from distgpu.distances import views
 from distgpu.distances.choices import distance_for, gram_kernel_for
 from distgpu.distances.sparse import sparse_matrix
 from distgpu.runtime.block import Block
-from distgpu.runtime.inputs import Input, as_input, require_same_width
+from distgpu.runtime.inputs import Home, Input, Origin, as_input, require_same_width
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import map_rows_lazily
 from distgpu.runtime.memory import NoRoomError
@@ -120,8 +120,11 @@ def _matrix(
         matrix = sparse_matrix(rows, others, distance, finish, lazily=out is not None)
         return matrix if out is None else write_array(out, matrix)
     job = matrix_job(rows, others, distance)
-    model = views.whole(others, distance.view, job.precision)
-    compare = partial(_compare, distance, finish)
+    model = views.whole(others, distance, job.precision)
+    if rows is others and rows.home is not Home.LAZY and distance.view is not View.AS_IS:
+        rows, distance = rows._replace(data=model), Distance(distance.measure)
+        job = matrix_job(rows, rows, distance)
+    compare = partial(_compare, distance, finish, others.origin())
     if out is not None:
         return write_array(out, map_rows_lazily(job, compare, model, always=True)[0])
     try:
@@ -132,12 +135,14 @@ def _matrix(
 
 
 def _compare(
-    distance: Distance, finish: Finish | None, block: Block, others: Array
+    distance: Distance, finish: Finish | None, origin: Origin, block: Block, others: Array
 ) -> tuple[Array]:
-    backend, precision, (measure, view) = block.backend, block.rows.precision, distance
-    values = views.viewed(backend, block.rows.values, view, precision, block.origin)
+    backend, precision, measure = block.backend, block.rows.precision, distance.measure
+    values = views.viewed(backend, block.rows.values, distance, precision, block.origin)
     metric = measure if isinstance(measure, Metric) else EUCLIDEAN
-    x, y = (backend.prepare(side, metric, precision) for side in (values, others))
-    if isinstance(measure, Metric):
-        return (backend.pairwise(x, y, measure, finish),)
-    return (backend.sum_terms(x, y, measure),)
+    with origin.naming(backend, others):
+        x = backend.prepare(values, metric, precision)
+        y = x if others is values else backend.prepare(others, metric, precision)
+        if isinstance(measure, Metric):
+            return (backend.pairwise(x, y, measure, finish),)
+        return (backend.sum_terms(x, y, measure),)

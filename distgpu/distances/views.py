@@ -3,7 +3,7 @@
 import numpy as np
 
 from distgpu.backend.arrays import on_gpu
-from distgpu.backend.metrics import INNER_PRODUCT, View
+from distgpu.backend.metrics import INNER_PRODUCT, Distance, Terms, View
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.backend.select import get_backend
@@ -14,10 +14,15 @@ COPIES = 3
 
 
 def viewed(
-    backend: Backend, values: Array, view: View, precision: Precision, origin: Origin
+    backend: Backend, values: Array, distance: Distance, precision: Precision, origin: Origin
 ) -> Array:
-    """Each row's bits depend on that row alone. One outside the metric's domain is an error."""
-    origin.require_finite(backend, values)
+    """Each row's bits depend on that row alone. One outside the metric's domain is an error.
+
+    Rows that go to a product as they are have their NaN and infinity found by that.
+    """
+    measure, view = distance
+    if view is not View.AS_IS or isinstance(measure, Terms):
+        origin.require_finite(backend, values)
     if view is View.AS_IS:
         return values
     xp, values = backend.xp, values.astype(precision.dtype)
@@ -40,11 +45,14 @@ def viewed(
     return as_shares(backend, values, sums(), view)
 
 
-def whole(side: Input, view: View, precision: Precision) -> Array:
+def whole(side: Input, distance: Distance, precision: Precision) -> Array:
     """All the rows of the side that goes to every worker, viewed on the device that has them."""
     values = side.in_memory()
     backend = get_backend("gpu" if on_gpu(values) else "cpu")
-    return viewed(backend, load(values, backend), view, precision, side.origin())
+    values = load(values, backend)
+    if not on_gpu(values):  # before it is sent anywhere
+        side.origin().require_finite(backend, values)
+    return viewed(backend, values, distance, precision, side.origin())
 
 
 def require_distributions(has_negative: Array, lacks_positive: Array, origin: Origin) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from distgpu.backend.metrics import Metric
-from distgpu.backend.protocol import Array, Backend, NonFiniteError, Rows
+from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.runtime.inputs import Origin
 from distgpu.runtime.job import Job
 
@@ -32,11 +32,8 @@ class Block:
         weights: Array | None = None,
         scratch: dict[str, Any] | None = None,
     ) -> "Block":
-        try:
+        with origin.naming(backend, values):
             rows = backend.prepare(values, job.metric, job.precision)
-        except NonFiniteError:
-            origin.require_finite(backend, values)
-            raise
         return cls(backend, job.metric, origin, rows, weights, scratch)
 
     @property
@@ -52,8 +49,5 @@ class Block:
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function(block, *args)`, and name the row if it meets NaN or infinity."""
-        try:
+        with self.origin.naming(self.backend, self.rows.values):
             return function(self, *args)
-        except NonFiniteError:
-            self.origin.require_finite(self.backend, self.rows.values)
-            raise

@@ -4,6 +4,8 @@ import math
 import mmap
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +14,7 @@ import numpy as np
 
 from distgpu.backend.arrays import PIECE_BYTES, on_gpu, to_gpu, to_host
 from distgpu.backend.precision import MAX_WIDTH, STORED_TYPES
-from distgpu.backend.protocol import Array, Backend
+from distgpu.backend.protocol import Array, Backend, NonFiniteError
 from distgpu.runtime.dataset import Dataset, Reading, open
 
 
@@ -40,6 +42,15 @@ class Origin(NamedTuple):
     def require_finite(self, backend: Backend, values: Array) -> None:
         if (place := backend.find_non_finite(values)) is not None:
             self.refuse(place * len(values) // values.size, "NaN or infinity")
+
+    @contextmanager
+    def naming(self, backend: Backend, values: Array) -> Iterator[None]:
+        """If an operation meets NaN or infinity and these rows have it, say where."""
+        try:
+            yield
+        except NonFiniteError:
+            self.require_finite(backend, values)
+            raise
 
     def refuse(self, row: int, fault: str) -> None:
         row += self.first_row

@@ -23,6 +23,9 @@ from distgpu.runtime.table import Algorithm
 if TYPE_CHECKING:
     from distgpu.runtime.checkpoint import Checkpoint
 
+AT_ONCE_BYTES = 8 << 30
+"""A job that needs less is first tried as one block, since failing to allocate costs little."""
+
 
 def run(
     job: Job, algorithm: Algorithm, *args: Any, checkpoint: "Checkpoint | None" = None
@@ -60,11 +63,11 @@ def map_rows(job: Job, function: RowFunction, model: Array) -> tuple[Any, ...]:
 
 
 def _map_at_once(job: Job, function: RowFunction, model: Array) -> tuple[Any, ...] | None:
-    """A small job on a GPU's own rows takes so little time that a table would add a sixth."""
+    """A small job on a GPU's own rows takes so little time that a table would add much of it."""
     rows = job.rows
     if rows.home is not Home.DEVICE or backend_setting() == "cpu" or progress.listener.get():
         return None
-    if not small_plan(job, "gpu", memory_limit()):
+    if not small_plan(job, "gpu", memory_limit(), AT_ONCE_BYTES):
         return None
     backend = get_backend("gpu")
     try:
@@ -79,6 +82,8 @@ def map_rows_lazily(
 ) -> tuple[Any, ...]:
     """The same for results larger than the rows: lazy for lazy rows, or `always`."""
     if job.rows.home is not Home.LAZY and not always:
+        if results := _map_at_once(job, function, model):
+            return results
         backend, keeper = resolve_backend(backend_setting()), JobKeeper(job)
         outcome = run_alone(job, backend, memory_limit(), keeper, map_table, function, model)
         return _present(job, outcome)

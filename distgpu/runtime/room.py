@@ -56,20 +56,20 @@ def describe_device(backend: str, demand: Demand, room: Room) -> Device:
     return Device(backend, device.device_name(), device.footprint(demand.searching), readers, room)
 
 
-def small_plan(job: Job, backend: str, limit: float) -> Plan | None:
+def small_plan(job: Job, backend: str, limit: float, most: float = SMALL_BYTES) -> Plan | None:
     """The plan of a job on an array, if that takes too little memory to measure what is free."""
     rows = job.rows
-    if rows.home is Home.LAZY or job.weights or limit <= SMALL_BYTES:
+    if rows.home is Home.LAZY or job.weights or limit <= most:
         return None
     key = backend, rows.home, rows.shape, rows.data.dtype, rows.is_ready, job.metric.name, job.work
-    if key not in _small_plans:
+    if (key, most) not in _small_plans:
         if len(_small_plans) > KEPT_PLANS:
             _small_plans.clear()
         plan = _plan(job, backend, Room(), math.inf)
         results = plan.rows * job.work.result_bytes
-        spare = SMALL_BYTES - plan.device_bytes - plan.host_bytes - results
-        _small_plans[key] = plan._replace(spare_bytes=spare) if spare > 0 else None
-    return _small_plans.get(key)
+        spare = most - plan.device_bytes - plan.host_bytes - results
+        _small_plans[key, most] = plan._replace(spare_bytes=spare) if spare > 0 else None
+    return _small_plans.get((key, most))
 
 
 def plan_here(job: Job, backend: str, limit: float, ceiling: float = math.inf) -> Plan:

@@ -111,6 +111,7 @@ def interpreting(architecture=90):
         mock.patch("distgpu.backend.gpu.screen.product", _library_product),
         mock.patch("distgpu.backend.gpu.screen._prefetch", lambda pointers: None),
         mock.patch("distgpu.backend.gpu.sift._store_in_place", lambda *args: tl.store(*args)),
+        mock.patch("triton.language.extra.libdevice.fast_dividef", lambda x, y: x / y),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
         mock.patch.object(interpreter.InterpreterBuilder, "binary_op", binary),
         mock.patch.object(executor, "_init_args_hst", lambda self, args, named: (args, named)),

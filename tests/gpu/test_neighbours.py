@@ -25,7 +25,9 @@ def sifted(both, monkeypatch):
     monkeypatch.setattr(module, "_spans", lambda *_: 2)  # as on any card
 
     def watch(name):
-        def watched(rows, others, *rest, search=getattr(module, name)):
+        search = getattr(module, name)
+
+        def watched(rows, others, *rest):
             searches.append((name, len(rows.values), len(others.values)))
             return search(rows, others, *rest)
 
@@ -79,7 +81,7 @@ def test_crowded_rows_meet_only_k_copies(sifted):
 
 def test_rows_that_float16_cannot_tell_apart_get_more_room(sifted):
     data = embeddings(np, 8000, 2) * 1000
-    data[4000:5200] = 5000 + embeddings(np, 1200, 2)
+    data[4000:5500] = 5000 + embeddings(np, 1500, 2)
     assert sifted(data[4000:4003], data, 1) == [("_sift_all", 3, 8000)] * 2
 
 

@@ -1,5 +1,6 @@
 """The functions of `backend.terms`, with Triton's operations in place of NumPy's."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import numpy as np
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from distgpu.backend.precision import Precision
 from distgpu.backend.terms import Real, fingerprint, rebound
 
-MOST_SQUARED_DEGREE = tl.constexpr(1024)
+MOST_SQUARED_DEGREE, LOG2_E = tl.constexpr(1024), tl.constexpr(math.log2(math.e))
 
 
 # The interpreter replaces the names in `tl` while it runs, so they are looked up only then.
@@ -58,12 +60,12 @@ def _power(base: tl.tensor, degree: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0, where the exponentials cancel, it is a Pade approximant."""
-    is_small = tl.abs(x) < (0.125 if x.dtype == tl.float64 else 0.5)
-    square, decay = x * x, tl.exp(tl.abs(x) * -2)
-    above = tl.where(is_small, tl.abs(x) * tl.fma(square + 105, square, 945.0), 1 - decay)
-    below = tl.where(is_small, tl.fma(tl.fma(square, 15.0, 420.0), square, 945.0), 1 + decay)
-    return tl.where(x < 0, -above, above) / below
+    """Near 0, where the exponentials cancel, it is a Pade approximant. The library's branches."""
+    is_large = tl.abs(x) >= (0.125 if x.dtype == tl.float64 else 0.5)
+    square, decay = x * x, tl.exp2(tl.minimum(x * (-2 * LOG2_E), 100.0))
+    above = tl.where(is_large, 1 - decay, x * tl.fma(square + 105, square, 945.0))
+    below = tl.where(is_large, 1 + decay, tl.fma(tl.fma(square, 15.0, 420.0), square, 945.0))
+    return above / below if x.dtype == tl.float64 else libdevice.fast_dividef(above, below)
 
 
 _NAMES = {

@@ -11,12 +11,9 @@ from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.matrix_tiles import MatrixTiles
 from distgpu.backend.gpu.reference import _tree_sum
 from distgpu.backend.gpu.rows import INFINITY, form_of, is_blank, load_rows, tile_slots
+from distgpu.backend.gpu.sketch import FAILED
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Array, Rows
-
-EDGE = tl.constexpr(2)
-UNDO, SIZE = map(tl.constexpr, range(2))
-"""A row's edge: the inverse of its scale, and its squared length or, for products, its doubt."""
 
 TOP = tl.constexpr(2.0**14)
 """A row's largest coordinate is scaled to between this and twice this."""
@@ -26,11 +23,15 @@ FAINT = tl.constexpr(0.25)
 """The low half of a smaller coordinate underflows, and may be off by 2^-25..."""
 DOUBT = tl.constexpr(2.0**13)
 """...which is under 2^-23 of any product that is larger than this."""
+BLANK = tl.constexpr(-8.0)
 
 
 class Staged(NamedTuple):
     values: Array
-    edges: Array
+    sizes: Array
+    """Each row's squared length or, for products, its doubt. `BLANK` if it has no direction."""
+    undo: Array
+    """The inverse of each row's scale."""
 
 
 @triton.jit
@@ -80,14 +81,16 @@ def _squares(
             gains *= gain_of(frame)
         squares = _tree_sum(values, units, ids, frame + 2, None, ids * 0, gains, FORM, False)
     if units is not None:
-        squares = tl.where(is_blank(units, ids), INFINITY, squares)
+        squares = tl.where(is_blank(units, ids), BLANK, squares)
     return tl.where(squares < FORM.precision.largest / 8, squares, INFINITY)
 
 
 @Kernel
 def _stage(
     staged: tl.tensor,
-    edges: tl.tensor,
+    all_sizes: tl.tensor,
+    all_undo: tl.tensor,
+    counters: tl.tensor,
     values: tl.tensor,
     units: tl.tensor,
     frame: tl.tensor,
@@ -110,11 +113,13 @@ def _stage(
         undo = _power_below(tl.minimum(largest, RANGE)) * (1 / TOP)
         scales = tl.where(largest < RANGE, inverse_power(undo), 0.0)
         sizes = tl.where(largest < RANGE, sizes, INFINITY)
-        tl.store(edges + slots * EDGE + UNDO, undo, exists)
+        tl.store(all_undo + slots, undo, exists)
 
     for first in range(0, TILES.width, FORM.lanes):
         columns = first + tl.arange(0, FORM.lanes)
         tile = _placed(values, units, frame, ids, columns, FORM)
+        loaded = load_rows(values, units, ids, columns, FORM)
+        tl.store(counters + FAILED + 0 * ids, 1, tl.sum(loaded - loaded, 1) != 0)
         places = staged + slots[:, None] * (TILES.parts * TILES.width) + columns[None, :]
         inside = exists[:, None] & (columns[None, :] < TILES.width)
         if TILES.parts == 2:
@@ -126,23 +131,26 @@ def _stage(
                 sizes += tl.sum(tl.where((tile != 0) & (tl.abs(scaled) < FAINT), DOUBT, 0.0), 1)
         else:
             tl.store(places, tile, inside)
-    tl.store(edges + slots * EDGE + SIZE, sizes, exists)
+    tl.store(all_sizes + slots, sizes, exists)
 
 
-def stage(rows: Rows, frame: Array | None, tiles: MatrixTiles, step: int, metric: Metric) -> Staged:
-    """The last row is repeated up to a multiple of `step`.
+def stage(
+    rows: Rows, frame: Array | None, counters: Array, tiles: MatrixTiles, metric: Metric
+) -> Staged:
+    """The last row is repeated up to whole tiles.
 
     Each row has a scale of its own, so an outlier costs the others no digits.
     """
     form, count, real = form_of(rows), len(rows.values), rows.precision.dtype
-    padded = ceil_div(count, step) * step
+    padded = count + -count % max(tiles.rows, tiles.others)
     staged = Staged(
         cp.empty((padded, tiles.parts, tiles.width), np.float16 if tiles.parts == 2 else real),
-        cp.empty((padded, EDGE.value), real),
+        cp.empty(padded, real),
+        cp.empty(padded, real),
     )
     _stage(
         ceil_div(padded, form.tile_rows),
-        *(*staged, rows.values, rows.units, frame, count, padded),
+        *(*staged, counters, rows.values, rows.units, frame, count, padded),
         FORM=form,
         TILES=tiles,
         PRODUCT=metric.product,

@@ -18,10 +18,18 @@ class MatrixTiles:
     warps: int
     stages: int
     registers: int | None = None
+    steps: int = 1
+    direct: bool = False
+    band: int = 16
+    cache: str = ""
     parts: int = 2
     """A row is staged as two float16 halves, or whole."""
     width: int = 0
     """The padded width."""
+
+    @property
+    def strip(self) -> int:
+        return self.others * self.steps
 
     @property
     def options(self) -> dict[str, int | None]:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from distgpu.backend.gpu.launch import Kernel, ceil_div
-from distgpu.backend.gpu.rows import lowest_bit, tile_slots
+from distgpu.backend.gpu.rows import INFINITY, lowest_bit, tile_slots
 from distgpu.backend.gpu.screen import LANES, PARTS, add_edges, hold_rows, multiply
 from distgpu.backend.gpu.sketch import ROW_EDGE, THRESHOLD, Sketch
 from distgpu.backend.gpu.tiles import Tiles
@@ -44,26 +44,14 @@ def _store_in_place(pointers: tl.tensor, values: tl.tensor, chosen: tl.tensor) -
 
 
 @triton.jit
-def _marks(scores: tl.tensor, thresholds: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
-    ROWS: tl.constexpr = scores.shape[0]
-    FOLDS: tl.constexpr = scores.shape[1]
-    if MODE == 0:
-        bits = 1 << tl.reshape(tl.arange(0, GROUP), (1, 1, GROUP // 2, 1, 2))
-        marks = tl.sum(tl.sum(tl.where(scores >= thresholds, bits, 0), 4), 2)
-    elif MODE == 1:
-        bits = (1 << tl.reshape(tl.arange(0, GROUP), (1, 1, GROUP // 2, 1, 2))).to(tl.float32)
-        marks = tl.sum(tl.sum(tl.where(scores >= thresholds, bits, 0.0), 4), 2).to(tl.int32)
-    else:
-        if MODE == 2:
-            ones = tl.where(scores >= thresholds, 1.0, 0.0)
-        else:
-            ones = tl.clamp(tl.fma(scores, 2.0**40, thresholds * -(2.0**40)), 0.0, 1.0)
-        ones = tl.reshape(tl.permute(ones, (0, 1, 3, 2, 4)), (ROWS, FOLDS, PARTS, 2, 2, 2, 2))
-        for level in tl.static_range(4):
-            low, high = tl.split(ones)
-            ones = tl.fma(high, 1.0 * (1 << (1 << level)), low)
-        marks = (ones + 2.0**23).to(tl.int32, bitcast=True) & 65535
-    return marks
+def _marks(scores: tl.tensor, thresholds: tl.tensor) -> tl.tensor:
+    """Bits are gathered by multiply-adds, which run beside the comparisons and the maxima."""
+    marks = tl.permute(tl.where(scores >= thresholds, 1.0, 0.0), (0, 1, 3, 2, 4))
+    marks = tl.reshape(marks, (scores.shape[0], scores.shape[1], PARTS, 2, 2, 2, 2))
+    for level in tl.static_range(4):
+        low, high = tl.split(marks)
+        marks = tl.fma(high, 1.0 * (1 << (1 << level)), low)
+    return (marks + 2.0**23).to(tl.int32, bitcast=True) & MARKS
 
 
 @Kernel
@@ -79,14 +67,13 @@ def _sift(
     spans: tl.tensor,
     capacity: tl.tensor,
     TILES: tl.constexpr,
-    MODE: tl.constexpr,
 ) -> None:
     """Spans take tiles in turn, so that neighbours which lie side by side go to many lists."""
     FOLDS: tl.constexpr = TILES.centres // LANES
     span, spans = (tl.program_id(0) % spans).to(tl.int32), spans.to(tl.int32)
     slots, exists = tile_slots(tl.program_id(0) // spans, count, TILES.rows)
     held, edge = hold_rows(x, x_edges, slots, TILES)
-    thresholds = tl.load(x_edges + slots * ROW_EDGE + THRESHOLD, exists, float("inf"))
+    thresholds = tl.load(x_edges + slots * ROW_EDGE + THRESHOLD, exists, INFINITY)
     lists, capacity = spans * (FOLDS * PARTS), capacity.to(tl.int32)
     own = span * (FOLDS * PARTS) + tl.reshape(tl.arange(0, FOLDS * PARTS), (1, FOLDS, PARTS))
     notes = notes + slots[:, None, None] * capacity
@@ -95,9 +82,11 @@ def _sift(
         start = (span + step * spans) * TILES.centres
         scores = add_edges(multiply(held, y, start, TILES), edge, y_edges, start, TILES)
         scores = tl.reshape(scores, (TILES.rows, FOLDS, GROUP // 2, PARTS, 2))
-        marks = _marks(scores, thresholds[:, None, None, None, None], MODE)
+        marks = _marks(scores, thresholds[:, None, None, None, None])
         best = tl.max(tl.max(scores, 4), 2).to(tl.int32, bitcast=True).to(tl.int64)
-        note = best << 32 | (marks | tl.cast(step, tl.int32) << GROUP).to(tl.uint32, bitcast=True).to(tl.int64)
+        note = best << 32 | (marks | tl.cast(step, tl.int32) << GROUP).to(
+            tl.uint32, bitcast=True
+        ).to(tl.int64)
         _store_in_place(notes + places, note, (marks != 0) & (places < capacity))
         places += tl.where(marks != 0, lists, 0)
     tl.store(ends + slots[:, None, None] * lists + own, places, exists[:, None, None])
@@ -126,9 +115,6 @@ def lists_for(spans: int, tiles: Tiles) -> int:
     return spans * tiles.centres // GROUP.value
 
 
-MODE = 2
-
-
 def sift(x: Sketch, y: Sketch, spans: int, capacity: int, tiles: Tiles) -> Notes:
     found = Notes(
         cp.empty((x.length, capacity), np.int64),
@@ -138,7 +124,6 @@ def sift(x: Sketch, y: Sketch, spans: int, capacity: int, tiles: Tiles) -> Notes
         ceil_div(x.length, tiles.rows) * spans,
         *(*found, x.values, x.edges, y.values, y.edges, x.length, y.length, spans, capacity),
         TILES=tiles,
-        MODE=MODE,
         **tiles.options,
     )
     return found
