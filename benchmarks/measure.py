@@ -72,7 +72,7 @@ def check(rows: Any, centres: Any, labels: Any) -> tuple[float, int]:
 
 
 def missed(queries: Any, data: Any, ids: Any, metric: str = "euclidean") -> int:
-    """Of some queries' neighbours, how many are farther in float64 than the true k-th, or repeat."""
+    """Of some queries' neighbours, how many repeat or are past the true k-th in float64."""
 
     def viewed(rows: Any) -> Any:
         rows = rows.astype(float)

@@ -1,6 +1,6 @@
 """The block operations that a backend provides. The CPU's are the readable definitions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from distgpu.backend.footprint import Footprint, Searching
+from distgpu.backend.lists import Lists, Standing
 from distgpu.backend.metrics import Finish, Metric, Terms
 from distgpu.backend.precision import Precision
 from distgpu.backend.selection import Neighbours
@@ -135,9 +136,14 @@ class Backend(Protocol):
     def prepare(self, values: Array, metric: Metric, precision: Precision) -> Rows: ...
 
     def pair_distances(
-        self, rows: Rows, centres: Rows, labels: Array | None, metric: Metric
+        self,
+        rows: Rows,
+        centres: Rows,
+        labels: Array | None,
+        metric: Metric,
+        order: Array | None = None,
     ) -> Array:
-        """The reference distance from row i to centre `labels[i]`, or with None to centre i."""
+        """The reference distance from row `order[i]` to centre `labels[i]`. None stands for i."""
 
     def matrix(self, rows: Rows, centres: Rows, metric: Metric) -> Array:
         """The reference distance from every row to every centre."""
@@ -166,9 +172,34 @@ class Backend(Protocol):
         """How many others a search with so many bytes of scratch is to take at a time."""
 
     def top_k(
-        self, rows: Rows, others: Rows, k: int, metric: Metric, room: int, gives_up: bool
+        self,
+        rows: Rows,
+        others: Rows,
+        k: int,
+        metric: Metric,
+        room: int,
+        gives_up: bool,
+        limits: Array | None = None,
     ) -> Neighbours:
-        """Each row's k best by the reference. If it `gives_up`, a row may be left `CROWDED`."""
+        """Each row's k best by the reference. If it `gives_up`, a row may be left `CROWDED`.
+
+        With `limits`, a row meets only so many of the first others, which are k or more.
+        """
+
+    def local_join(
+        self, rows: Rows, standing: Standing, members: Array, metric: Metric, room: int
+    ) -> Iterator[Array]:
+        """Pairs as `row << 32 | other`, in parts that fit the room, and perhaps repeated.
+
+        A row of `members` has `MEMBERS` positions in `rows`, or -1. Any two of them are among the
+        pairs if the one does not know the other, and the reference might put it on its list.
+        """
+
+    def merge_lists(self, lists: Lists, targets: Array, offers: Neighbours) -> None:
+        """Put each row of `offers` into its target list, as new, but for known and negative ids.
+
+        A neighbour always comes with the same cost, so the order of the offers changes nothing.
+        """
 
     def least(self, costs: Array, k: int) -> Neighbours:
         """The k lowest entries of each row, with their columns as ids.

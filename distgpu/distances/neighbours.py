@@ -1,5 +1,6 @@
 """Each query's k best among some rows, in tiles that fit a given room."""
 
+import math
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from distgpu.distances.copies import find_copies
 
 TILE_QUERIES = 512
 """A tile of a matrix has room for so many queries, since one with fewer is slower to fill."""
+LONG_SIDE = 1 << 17
+"""If both sides are this long, looking for copies first costs nothing beside the search."""
 
 
 class Search(NamedTuple):
@@ -21,7 +24,15 @@ class Search(NamedTuple):
     precision: Precision
     room: int
 
-    def best(self, backend: Backend, queries: Array, rows: Array, first_id: int = 0) -> Neighbours:
+    def best(
+        self,
+        backend: Backend,
+        queries: Array,
+        rows: Array,
+        first_id: int = 0,
+        limits: Array | None = None,
+    ) -> Neighbours:
+        """`limits` are for a k of 1: each query meets so many rows, or with 0 costs infinity."""
         metric = self.measure if isinstance(self.measure, Metric) else EUCLIDEAN
         x = backend.prepare(queries, metric, self.precision)
         length = backend.tile_length(rows.shape[1], self.precision, self.room)
@@ -30,8 +41,16 @@ class Search(NamedTuple):
 
         def in_tile(start: int) -> Neighbours:
             y = backend.prepare(rows[start : start + length], metric, self.precision)
-            find = self._screened if isinstance(self.measure, Metric) else self._summed
-            costs, ids = find(backend, x, y, min(self.k, len(y.values)))
+            k = min(self.k, len(y.values))
+            if isinstance(self.measure, Terms):
+                costs, ids = self._summed(backend, x, y, k)
+            elif limits is None:
+                costs, ids = self._screened(backend, x, y, k, None)
+            else:
+                costs, ids = self._screened(
+                    backend, x, y, k, (limits - start).clip(1, len(y.values))
+                )
+                costs = backend.xp.where(limits[:, None] > start, costs, math.inf)
             return Neighbours(costs, ids + first if (first := first_id + start) else ids)
 
         return reduce(partial(self.merge, backend), map(in_tile, range(0, len(rows), length)))
@@ -47,17 +66,27 @@ class Search(NamedTuple):
     def _entries(self) -> int:
         return self.room // 2 // (self.precision.dtype.itemsize + LEAST_BYTES)
 
-    def _screened(self, backend: Backend, x: Rows, y: Rows, k: int) -> Neighbours:
+    def _screened(
+        self, backend: Backend, x: Rows, y: Rows, k: int, limits: Array | None
+    ) -> Neighbours:
         """What crowds a query is most often copies of one row, and only k of those can count."""
         assert isinstance(self.measure, Metric)
         xp, top_k = backend.xp, partial(backend.top_k, k=k, metric=self.measure, room=self.room)
-        best = top_k(x, y, gives_up=True)
-        if len(crowded := best.crowded()):
-            x, kept = x.take(crowded), xp.flatnonzero(find_copies(backend, y).earlier < k)
+        if min(len(x.values), len(y.values)) < LONG_SIDE:
+            best = top_k(x, y, gives_up=True, limits=limits)
+            if not len(rest := best.crowded()):
+                return best
+        else:
+            best = Neighbours.empty(xp, len(x.values), k, self.precision.dtype)
+            rest = xp.arange(len(x.values))
+        x, kept = _some(x, rest), xp.flatnonzero(find_copies(backend, y).earlier < k)
+        if limits is None:
             distinct, places = xp.unique(find_copies(backend, x).originals, return_inverse=True)
-            y = y if len(kept) == len(y.values) else y.take(kept)
-            costs, ids = top_k(x.take(distinct), y, gives_up=False).take(places)
-            best.put(crowded, Neighbours(costs, kept[ids]))
+            x = _some(x, distinct)
+        else:
+            limits, places = xp.searchsorted(kept, limits[rest]), slice(None)
+        costs, ids = top_k(x, _some(y, kept), gives_up=False, limits=limits).take(places)
+        best.put(rest, Neighbours(costs, kept[ids]))
         return best
 
     def _summed(self, backend: Backend, x: Rows, y: Rows, k: int) -> Neighbours:
@@ -68,3 +97,8 @@ class Search(NamedTuple):
             costs = backend.sum_terms(x.take(slice(start, start + step)), y, self.measure)
             parts.append(backend.least(costs, k))
         return Neighbours.stacked(backend.xp, parts)
+
+
+def _some(rows: Rows, ids: Array) -> Rows:
+    """The rows with these rising ids, which need no copy if they are all."""
+    return rows if len(ids) == len(rows.values) else rows.take(ids)

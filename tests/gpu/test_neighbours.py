@@ -27,9 +27,9 @@ def sifted(both, monkeypatch):
     def watch(name):
         search = getattr(module, name)
 
-        def watched(rows, others, *rest):
-            searches.append((name, len(rows.values), len(others.values)))
-            return search(rows, others, *rest)
+        def watched(question, *rest):
+            searches.append((name, len(question.rows.values), len(question.others.values)))
+            return search(question, *rest)
 
         monkeypatch.setattr(module, name, watched)
 

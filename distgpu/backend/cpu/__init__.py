@@ -21,6 +21,8 @@ from distgpu.backend.cpu.digest import digest
 from distgpu.backend.cpu.finite import find_non_finite
 from distgpu.backend.cpu.footprint import footprint
 from distgpu.backend.cpu.least import least
+from distgpu.backend.cpu.local_join import local_join
+from distgpu.backend.cpu.merge_lists import merge_lists
 from distgpu.backend.cpu.nearest import nearest, track
 from distgpu.backend.cpu.pairwise import pairwise
 from distgpu.backend.cpu.reference import matrix, pair_distances, prepare
@@ -45,7 +47,9 @@ __all__ = [
     "is_out_of_memory",
     "least",
     "list_moves",
+    "local_join",
     "matrix",
+    "merge_lists",
     "nearest",
     "pair_distances",
     "pairwise",

@@ -107,15 +107,19 @@ def prepare(values: np.ndarray, metric: Metric, precision: Precision) -> Rows:
 
 
 def pair_distances(
-    rows: Rows, centres: Rows, labels: np.ndarray | None, metric: Metric
+    rows: Rows,
+    centres: Rows,
+    labels: np.ndarray | None,
+    metric: Metric,
+    order: np.ndarray | None = None,
 ) -> np.ndarray:
     def measure(start: int, stop: int) -> np.ndarray:
         ids = np.arange(start, stop)
-        return reference(
-            rows, centres, ids, ids if labels is None else labels[ids].astype(int), metric
-        )
+        sides = (ids if side is None else side[ids].astype(int) for side in (order, labels))
+        return reference(rows, centres, next(sides), next(sides), metric)
 
-    return np.concatenate(side_by_side(measure, blocks(*rows.values.shape)))
+    count = len(rows.values if order is None else order)
+    return np.concatenate(side_by_side(measure, blocks(count, rows.values.shape[1])))
 
 
 def matrix(rows: Rows, centres: Rows, metric: Metric) -> np.ndarray:

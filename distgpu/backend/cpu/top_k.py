@@ -61,7 +61,13 @@ def tile_length(width: int, precision: Precision, room: int) -> int:
 
 
 def top_k(
-    rows: Rows, others: Rows, k: int, metric: Metric, room: int, gives_up: bool
+    rows: Rows,
+    others: Rows,
+    k: int,
+    metric: Metric,
+    room: int,
+    gives_up: bool,
+    limits: np.ndarray | None = None,
 ) -> Neighbours:
     row_frame = Frame.around(rows, centred=False) if metric.product else None
     screen, length = Screen(others, metric, Frame.around(others), row_frame), len(others.values)
@@ -72,7 +78,11 @@ def top_k(
     def search(start: int, stop: int) -> Neighbours:
         ids = np.arange(start, stop)
         placed, squares = screen.place(rows, ids)
-        scores = placed @ screen.placed.T
+        met = length if limits is None else limits[start:stop].max()
+        scores = placed @ screen.placed[:met].T
+        if limits is not None:
+            for own, limit in zip(scores, limits[start:stop], strict=True):
+                own[limit:] = np.nan  # which reaches no threshold
         threshold = _kth_lower_bounds(scores, screen.spread(squares), screen.reach, screen.doubt, k)
         if not metric.product:
             threshold -= rows.precision.error * at_most(threshold, squares) ** 2
@@ -82,11 +92,11 @@ def top_k(
             marks = scores >= np.nextafter(threshold.astype(np.float32), -np.inf)[:, None]
         counts = np.array(list(map(np.count_nonzero, marks)))  # far quicker than along an axis
         crowded = gives_up & (counts > 2 * k + CROWD)
-        marks[crowded] = np.arange(length) < k
+        marks[crowded] = np.arange(met) < k
         fits = np.where(crowded, k, counts).sum() * PAIR_BYTES <= half
         batch, parts = len(ids) if fits else max(1, half // (length * PAIR_BYTES)), []
         for first in range(0, len(ids), batch):
-            i, j = np.divmod(np.flatnonzero(marks[first : first + batch]), length)
+            i, j = np.divmod(np.flatnonzero(marks[first : first + batch]), met)
             distances = reference(rows, others, i + (start + first), j, metric)
             parts.append(_best_pairs(k, i, j, -distances if metric.product else distances))
         best = Neighbours.stacked(np, parts)

@@ -17,6 +17,8 @@ from distgpu.backend.gpu.extent import extent
 from distgpu.backend.gpu.finite import find_non_finite
 from distgpu.backend.gpu.footprint import footprint
 from distgpu.backend.gpu.least import least
+from distgpu.backend.gpu.local_join import local_join
+from distgpu.backend.gpu.merge_lists import merge_lists
 from distgpu.backend.gpu.moves import count_labels, list_moves
 from distgpu.backend.gpu.nearest import nearest
 from distgpu.backend.gpu.pairwise import pairwise
@@ -53,7 +55,9 @@ __all__ = [
     "is_out_of_memory",
     "least",
     "list_moves",
+    "local_join",
     "matrix",
+    "merge_lists",
     "nearest",
     "pair_distances",
     "pairwise",

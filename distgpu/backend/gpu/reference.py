@@ -102,6 +102,7 @@ def _measure(
     x_units: tl.tensor,
     y: tl.tensor,
     y_units: tl.tensor,
+    order: tl.tensor,
     labels: tl.tensor,
     count: tl.tensor,
     columns: tl.tensor,
@@ -111,7 +112,7 @@ def _measure(
     """One distance for each row, or with `columns` a matrix of so many for each."""
     slots, exists = tile_slots(tl.program_id(0), count, FORM.tile_rows)
     if columns is None:
-        x_ids, y_ids = slots, listed(labels, slots).to(tl.int64)
+        x_ids, y_ids = listed(order, slots), listed(labels, slots).to(tl.int64)
     else:
         x_ids, y_ids = slots // columns, slots % columns
     tl.store(out + slots, reference(x, x_units, x_ids, y, y_units, y_ids, FORM, METRIC), exists)
@@ -140,11 +141,16 @@ def prepare(values: Array, metric: Metric, precision: Precision) -> Rows:
 
 
 def _distances(
-    rows: Rows, centres: Rows, labels: Array | None, columns: int | None, metric: Metric
+    rows: Rows,
+    centres: Rows,
+    order: Array | None,
+    labels: Array | None,
+    columns: int | None,
+    metric: Metric,
 ) -> Array:
-    form, count = form_of(rows), len(rows.values) * (columns or 1)
+    form, count = form_of(rows), len(rows.values if order is None else order) * (columns or 1)
     out = cp.empty(count, rows.precision.dtype)
-    arrays = out, rows.values, rows.units, centres.values, centres.units, labels
+    arrays = out, rows.values, rows.units, centres.values, centres.units, order, labels
     _measure(
         ceil_div(count, form.tile_rows),
         *arrays,
@@ -157,10 +163,12 @@ def _distances(
     return out
 
 
-def pair_distances(rows: Rows, centres: Rows, labels: Array | None, metric: Metric) -> Array:
-    return _distances(rows, centres, labels, None, metric)
+def pair_distances(
+    rows: Rows, centres: Rows, labels: Array | None, metric: Metric, order: Array | None = None
+) -> Array:
+    return _distances(rows, centres, order, labels, None, metric)
 
 
 def matrix(rows: Rows, centres: Rows, metric: Metric) -> Array:
     columns = len(centres.values)
-    return _distances(rows, centres, None, columns, metric).reshape(-1, columns)
+    return _distances(rows, centres, None, None, columns, metric).reshape(-1, columns)

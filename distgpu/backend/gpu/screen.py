@@ -49,6 +49,13 @@ def locate(
 
 
 @triton.jit
+def row_edges(x_edges: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    part = tl.arange(0, CENTRE_EDGE)[None, :]
+    errors = tl.load(x_edges + ids * ROW_EDGE + ERROR)[:, None]
+    return tl.where(part == REACH, errors, (part < REACH).to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
 def hold_rows(
     x: tl.tensor, x_edges: tl.tensor, ids: tl.tensor, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -56,9 +63,7 @@ def hold_rows(
     held = x + ids[:, None] * TILES.width + tl.arange(0, TILES.depth)[None, :]
     if TILES.depth == TILES.width:
         held = tl.load(held)
-    part = tl.arange(0, CENTRE_EDGE)[None, :]
-    errors = tl.load(x_edges + ids * ROW_EDGE + ERROR)[:, None]
-    return held, tl.where(part == REACH, errors, (part < REACH).to(tl.float32)).to(tl.bfloat16)
+    return held, row_edges(x_edges, ids)
 
 
 @triton.jit
@@ -92,6 +97,13 @@ def add_edges(
         )
         scores = tl.dot(edge, y_edge.T, products)
     return scores
+
+
+@triton.jit
+def limited(scores: tl.tensor, start: tl.tensor, limits: tl.tensor) -> tl.tensor:
+    """Without the scores of the centres from each row's limit on."""
+    is_met = tl.arange(0, scores.shape[1])[None, :] < (limits - start)[:, None]
+    return tl.where(is_met, scores, -INFINITY)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, lowest_bit, tile_slots
-from distgpu.backend.gpu.screen import LANES, PARTS, add_edges, hold_rows, multiply
+from distgpu.backend.gpu.screen import LANES, PARTS, add_edges, hold_rows, limited, multiply
 from distgpu.backend.gpu.sketch import ROW_EDGE, THRESHOLD, Sketch
 from distgpu.backend.gpu.tiles import Tiles
 from distgpu.backend.protocol import Array
@@ -62,6 +62,7 @@ def _sift(
     x_edges: tl.tensor,
     y: tl.tensor,
     y_edges: tl.tensor,
+    limits: tl.tensor,
     count: tl.tensor,
     length: tl.tensor,
     spans: tl.tensor,
@@ -73,6 +74,9 @@ def _sift(
     span, spans = (tl.program_id(0) % spans).to(tl.int32), spans.to(tl.int32)
     slots, exists = tile_slots(tl.program_id(0) // spans, count, TILES.rows)
     held, edge = hold_rows(x, x_edges, slots, TILES)
+    if limits is not None:
+        own_limits = tl.load(limits + slots).to(tl.int32)
+        length = tl.max(own_limits)
     thresholds = tl.load(x_edges + slots * ROW_EDGE + THRESHOLD, exists, INFINITY)
     lists, capacity = spans * (FOLDS * PARTS), capacity.to(tl.int32)
     own = span * (FOLDS * PARTS) + tl.reshape(tl.arange(0, FOLDS * PARTS), (1, FOLDS, PARTS))
@@ -81,6 +85,8 @@ def _sift(
     for step in range(tl.cdiv(length.to(tl.int32) - span * TILES.centres, spans * TILES.centres)):
         start = (span + step * spans) * TILES.centres
         scores = add_edges(multiply(held, y, start, TILES), edge, y_edges, start, TILES)
+        if limits is not None:
+            scores = limited(scores, start, own_limits)
         scores = tl.reshape(scores, (TILES.rows, FOLDS, GROUP // 2, PARTS, 2))
         marks = _marks(scores, thresholds[:, None, None, None, None])
         best = tl.max(tl.max(scores, 4), 2).to(tl.int32, bitcast=True).to(tl.int64)
@@ -115,14 +121,27 @@ def lists_for(spans: int, tiles: Tiles) -> int:
     return spans * tiles.centres // GROUP.value
 
 
-def sift(x: Sketch, y: Sketch, spans: int, capacity: int, tiles: Tiles) -> Notes:
+def sift(
+    x: Sketch, y: Sketch, limits: Array | None, spans: int, capacity: int, tiles: Tiles
+) -> Notes:
     found = Notes(
         cp.empty((x.length, capacity), np.int64),
         cp.empty((x.length, lists_for(spans, tiles)), np.int32),
     )
     _sift(
         ceil_div(x.length, tiles.rows) * spans,
-        *(*found, x.values, x.edges, y.values, y.edges, x.length, y.length, spans, capacity),
+        *(
+            *found,
+            x.values,
+            x.edges,
+            y.values,
+            y.edges,
+            limits,
+            x.length,
+            y.length,
+            spans,
+            capacity,
+        ),
         TILES=tiles,
         **tiles.options,
     )

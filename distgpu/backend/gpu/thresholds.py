@@ -8,7 +8,7 @@ import triton.language as tl
 from distgpu.backend.gpu.bisection import crew_for, kth_cost
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, Form, tile_slots
-from distgpu.backend.gpu.screen import LANES, add_edges, hold_rows, multiply
+from distgpu.backend.gpu.screen import LANES, add_edges, hold_rows, limited, multiply
 from distgpu.backend.gpu.sketch import (
     CENTRE_EDGE,
     DOUBT,
@@ -22,6 +22,7 @@ from distgpu.backend.gpu.sketch import (
 )
 from distgpu.backend.gpu.tiles import Tiles
 from distgpu.backend.metrics import Metric
+from distgpu.backend.protocol import Array
 
 LANES_A_NEIGHBOUR = 4
 """With so many lanes, few of a row's best share one."""
@@ -34,6 +35,7 @@ def _sample(
     x_edges: tl.tensor,
     y: tl.tensor,
     y_edges: tl.tensor,
+    limits: tl.tensor,
     count: tl.tensor,
     length: tl.tensor,
     spans: tl.tensor,
@@ -44,12 +46,17 @@ def _sample(
     span, spans = (tl.program_id(0) % spans).to(tl.int32), spans.to(tl.int32)
     slots, exists = tile_slots(tl.program_id(0) // spans, count, TILES.rows)
     held, edge = hold_rows(x, x_edges, slots, TILES)
+    if limits is not None:
+        own_limits = tl.load(limits + slots).to(tl.int32)
+        length = tl.max(own_limits)
     part, edge = tl.arange(0, CENTRE_EDGE)[None, :], edge.to(tl.float32)
     edge = tl.where(part == REACH, edge * (-1 - 2.0**-5), tl.where(part == DOUBT, -1.0, edge))
     edge, step = edge.to(tl.bfloat16), stride.to(tl.int32) * TILES.centres
     best = tl.full((TILES.rows, LANES), -INFINITY, tl.float32)
     for start in range(span * step, length.to(tl.int32), spans * step):
         scores = add_edges(multiply(held, y, start, TILES), edge, y_edges, start, TILES)
+        if limits is not None:
+            scores = limited(scores, start, own_limits)
         scores = tl.reshape(scores, (TILES.rows, TILES.centres // LANES, LANES))
         best = tl.maximum(best, tl.max(scores, 1))
     starts = costs + (slots * spans + span) * LANES
@@ -95,13 +102,21 @@ def least_spans(k: int) -> int:
 
 
 def set_thresholds(
-    x: Sketch, y: Sketch, k: int, stride: int, spans: int, tiles: Tiles, form: Form, metric: Metric
+    x: Sketch,
+    y: Sketch,
+    limits: Array | None,
+    k: int,
+    stride: int,
+    spans: int,
+    tiles: Tiles,
+    form: Form,
+    metric: Metric,
 ) -> None:
     spans = min(max(spans, least_spans(k)), ceil_div(y.length, stride * tiles.centres))
     costs = cp.empty((x.length, spans * LANES.value), np.float32)
     _sample(
         ceil_div(x.length, tiles.rows) * spans,
-        *(costs, x.values, x.edges, y.values, y.edges, x.length, y.length, spans, stride),
+        *(costs, x.values, x.edges, y.values, y.edges, limits, x.length, y.length, spans, stride),
         TILES=tiles,
         **tiles.options,
     )

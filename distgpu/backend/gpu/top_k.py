@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 import cupy as cp
+import numpy as np
 
 from distgpu.backend.gpu.candidates import measure, narrow
 from distgpu.backend.gpu.device import current_card
@@ -85,27 +86,44 @@ def tile_length(width: int, precision: Precision, room: int) -> int:
     return LONGEST_TILE
 
 
+class _Question(NamedTuple):
+    rows: Rows
+    limits: Array | None
+    others: Rows
+    k: int
+    metric: Metric
+
+    def of(self, rows: Array) -> "_Question":
+        limits = None if self.limits is None else self.limits[rows]
+        return self._replace(rows=self.rows.take(rows), limits=limits)
+
+
 def top_k(
-    rows: Rows, others: Rows, k: int, metric: Metric, room: int, gives_up: bool
+    rows: Rows,
+    others: Rows,
+    k: int,
+    metric: Metric,
+    room: int,
+    gives_up: bool,
+    limits: Array | None = None,
 ) -> Neighbours:
-    return _search(rows, others, k, metric, room, 1 if gives_up else GROWTH)
+    return _search(_Question(rows, limits, others, k, metric), room, 1 if gives_up else GROWTH)
 
 
-def _search(rows: Rows, others: Rows, k: int, metric: Metric, room: int, slack: int) -> Neighbours:
-    (count, width), length = rows.values.shape, len(others.values)
+def _search(question: _Question, room: int, slack: int) -> Neighbours:
+    (count, width), length = question.rows.values.shape, len(question.others.values)
     tiles = tiles_for(current_card().architecture, width, False)
     is_small = count <= FEW_ROWS or count * length * width <= FEW_PRODUCTS
-    if is_small or not (cut := _cut(count, length, k, tiles, room, slack)):
-        return _measure_all(rows, others, k, metric, room)
-    best = _sift_all(rows, others, k, metric, tiles, cut)
+    if is_small or not (cut := _cut(count, length, question.k, tiles, room, slack)):
+        return _measure_all(question, room)
+    best = _sift_all(question, tiles, cut)
     if slack > 1 and len(crowded := best.crowded()):
-        best.put(crowded, _search(rows.take(crowded), others, k, metric, room, slack * GROWTH))
+        best.put(crowded, _search(question.of(crowded), room, slack * GROWTH))
     return best
 
 
-def _sift_all(
-    rows: Rows, others: Rows, k: int, metric: Metric, tiles: Tiles, cut: _Cut
-) -> Neighbours:
+def _sift_all(question: _Question, tiles: Tiles, cut: _Cut) -> Neighbours:
+    rows, _, others, k, metric = question
     form, (x, y, counters) = form_of(rows), sketch_both(rows, others, tiles, metric)
     best = Neighbours.empty(cp, x.length, k, rows.precision.dtype)
     best.ids.fill(CROWDED)
@@ -113,11 +131,11 @@ def _sift_all(
     for start in range(0, x.length, cut.batch):
         pulse.get()()
         own = slice(start, min(start + cut.batch, x.length))
-        some = Sketch(x.values[own], x.edges[own], own.stop - start)
-        set_thresholds(some, y, k, cut.stride, cut.spans, tiles, form, metric)
-        notes = sift(some, y, cut.spans, cut.capacity, tiles)
+        some, part = Sketch(x.values[own], x.edges[own], own.stop - start), question.of(own)
+        set_thresholds(some, y, part.limits, k, cut.stride, cut.spans, tiles, form, metric)
+        notes = sift(some, y, part.limits, cut.spans, cut.capacity, tiles)
         candidates = narrow(notes, some, y, k, k * cut.stride, form, metric)
-        measure(candidates, rows.take(own), others, metric)
+        measure(candidates, part.rows, others, metric)
         choose(best.take(own), *candidates)
         del notes, candidates
     return best
@@ -127,15 +145,20 @@ def _is_spoiled(values: Array) -> bool:
     return find_non_finite(values) is not None
 
 
-def _measure_all(rows: Rows, others: Rows, k: int, metric: Metric, room: int) -> Neighbours:
+def _measure_all(question: _Question, room: int) -> Neighbours:
+    rows, _, others, k, metric = question
     entry_bytes, parts = rows.precision.dtype.itemsize + LEAST_BYTES, []
     step = max(1, room // (entry_bytes * len(others.values)))
     for start in range(0, len(rows.values), step):
         pulse.get()()
-        costs = matrix(some := rows.take(slice(start, start + step)), others, metric)
+        some, limits, *_ = question.of(slice(start, start + step))
+        costs = matrix(some, others, metric)
         # The costs are the quickest to scan, but they may also have overflowed.
-        sides = some.values, others.values
-        if _is_spoiled(costs) and any(map(_is_spoiled, sides)):
+        if _is_spoiled(costs) and (_is_spoiled(some.values) or _is_spoiled(others.values)):
             raise NonFiniteError
-        parts.append(least(cp.negative(costs, out=costs) if metric.product else costs, k))
+        if metric.product:
+            cp.negative(costs, out=costs)
+        if limits is not None:
+            cp.copyto(costs, np.inf, where=cp.arange(costs.shape[1]) >= limits[:, None])
+        parts.append(least(costs, k))
     return Neighbours.stacked(cp, parts)

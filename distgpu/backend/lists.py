@@ -1,0 +1,42 @@
+"""A graph's neighbour lists while it is built, and what a local join needs of them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""As in the protocol, which imports this file."""
+
+EMPTY = np.iinfo(np.int64).max - 1
+"""The entry that ends a list which is not yet full. Its cost is infinite."""
+MEMBERS = 64
+"""So many rows meet in one local join."""
+PROPOSAL_BYTES = 128
+"""The most that a proposed pair takes, until it has been merged."""
+
+
+class Lists(NamedTuple):
+    """Best first, and of equal ones the lower id."""
+
+    costs: Array
+    entries: Array
+    """Twice the neighbour's id, and 1 more while it is new: while no join has had it."""
+
+
+class Standing(NamedTuple):
+    """For each of some rows: its id, its neighbours' ids, and the cost of the last of those."""
+
+    ids: Array
+    known: Array
+    worst: Array
+
+
+def runs_within(totals: np.ndarray, most: int) -> Iterator[slice]:
+    """From running totals, runs of items that add up to `most` or less, or are single."""
+    start = 0
+    while start < len(totals):
+        spent = totals[start - 1] if start else 0
+        stop = max(start + 1, int(np.searchsorted(totals, spent + most, side="right")))
+        yield slice(start, stop)
+        start = stop
