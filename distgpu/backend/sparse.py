@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from distgpu.backend.terms import Real
+
 Array: TypeAlias = Any
 """As in the protocol, which imports this file."""
 
@@ -25,12 +27,18 @@ class SparseRows:
     stops: Array
     columns: Array
     values: Array
+    owners: Array
+    """The row that each entry is in."""
     width: int
+    shortest: int
+    longest: int
+    """Bounds on the rows' lengths, which the host knows without waiting for the device."""
     fills: Array | None = None
     """Each row's value in its other columns, if that is not 0."""
     posted_columns: Array | None = None
     posted_rows: Array | None = None
-    """The entries by column. They tell which pairs of rows need no merging."""
+    posted_values: Array | None = None
+    """The entries by column. They tell which pairs of rows share one."""
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -49,10 +57,6 @@ def owners(xp: ModuleType, stops: Array, entries: Array) -> Array:
     return xp.searchsorted(stops, entries, side="right")
 
 
-def entry_rows(xp: ModuleType, rows: SparseRows) -> Array:
-    return owners(xp, rows.stops, xp.arange(len(rows.values)))
-
-
 def counts_before(xp: ModuleType, flags: Array) -> Array:
     """How many flags are set before each position, and in all."""
     counts = xp.zeros(len(flags) + 1, np.int64)
@@ -62,13 +66,20 @@ def counts_before(xp: ModuleType, flags: Array) -> Array:
 
 def only(xp: ModuleType, rows: SparseRows, is_kept: Array) -> SparseRows:
     before = counts_before(xp, is_kept)
-    entries = rows.columns[is_kept], rows.values[is_kept]
-    return SparseRows(before[rows.starts], before[rows.stops], *entries, rows.width)
+    kept = xp.flatnonzero(is_kept)
+    entries = rows.columns[kept], rows.values[kept], rows.owners[kept]
+    bounds = before[rows.starts], before[rows.stops]
+    return SparseRows(*bounds, *entries, rows.width, shortest=0, longest=rows.longest)
 
 
 def empty_row(xp: ModuleType, like: SparseRows) -> SparseRows:
     zero = xp.zeros(1, np.int64)
-    return SparseRows(zero, zero, zero[:0], xp.zeros(0, like.values.dtype), like.width)
+    return SparseRows(zero, zero, zero[:0], like.values[:0], zero[:0], like.width, 0, 0)
+
+
+def scaled(value: Real, gamma: Real, coef0: Real, degree: Real) -> Real:
+    """A `Finish` that spares a second pass over the matrix."""
+    return value * gamma
 
 
 def of_zeros(function: Callable[..., Any]) -> float:
@@ -85,13 +96,17 @@ def runs_of(xp: ModuleType, rows: SparseRows) -> SparseRows:
     inside = xp.arange(RUN - 1, max(len(rows.values), RUN - 1), RUN)
     ids = owners(xp, rows.stops, inside)
     starts = inside - (inside - rows.starts[ids]) % RUN
-    return replace(rows, starts=starts, stops=xp.minimum(starts + RUN, rows.stops[ids]))
+    stops = xp.minimum(starts + RUN, rows.stops[ids])
+    return replace(rows, starts=starts, stops=stops, shortest=0, longest=RUN)
 
 
 def with_postings(xp: ModuleType, rows: SparseRows) -> SparseRows:
     order = xp.argsort(rows.columns)
     return replace(
-        rows, posted_columns=rows.columns[order], posted_rows=owners(xp, rows.stops, order)
+        rows,
+        posted_columns=rows.columns[order],
+        posted_rows=rows.owners[order],
+        posted_values=rows.values[order],
     )
 
 

@@ -1,25 +1,22 @@
-"""Matrices between sparse rows: each metric as a sum over the columns that a pair has."""
+"""Matrices and neighbours between sparse rows: each metric as a sum over a pair's columns."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from distgpu.backend import terms
 from distgpu.backend.metrics import Distance, Finish, Metric, Terms, View
+from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend
-from distgpu.backend.sparse import (
-    SparseRows,
-    counts_before,
-    empty_row,
-    entry_rows,
-    only,
-    with_postings,
-)
+from distgpu.backend.selection import LEAST_BYTES
+from distgpu.backend.sparse import PAIR_BYTES, SparseRows, counts_before, empty_row, only, scaled
 from distgpu.distances.views import as_shares, require_distributions
 from distgpu.runtime.inputs import Origin
 from distgpu.runtime.sparse_inputs import SparseInput
-from distgpu.runtime.sparse_jobs import Comparison, compare_sparse
+from distgpu.runtime.sparse_jobs import Comparison, compare_sparse, compare_sparse_lazily
 
 _SUM, _LARGEST = Terms(terms.plus), Terms(terms.gap, norm=float("inf"))
 _LENGTH = Terms(terms.squared_gap, root=True)
@@ -28,8 +25,34 @@ _LENGTH = Terms(terms.squared_gap, root=True)
 def sparse_matrix(
     rows: SparseInput, others: SparseInput, distance: Distance, finish: Finish | None, lazily: bool
 ) -> Any:
-    comparison = Comparison(partial(_prepare, distance), partial(_compare, distance, finish))
-    return compare_sparse(rows, others, comparison, lazily)
+    dtype = precision_for(rows.dtype, others.dtype).dtype
+    comparison = Comparison(
+        partial(_viewed, distance),
+        partial(_matrix, distance, finish),
+        (dtype,),
+        others.shape[0],
+        PAIR_BYTES,
+        "Pass out=PATH, which writes it to Zarr block by block.",
+    )
+    if lazily:
+        return compare_sparse_lazily(rows, others, comparison)
+    return compare_sparse(rows, others, comparison)[0]
+
+
+def sparse_knn(
+    queries: SparseInput, data: SparseInput, k: int, distance: Distance
+) -> tuple[Array, Array]:
+    """The best `k` entries in each row of the matrix, and their columns."""
+    comparison = Comparison(
+        partial(_viewed, distance),
+        partial(_neighbours, distance, k),
+        (precision_for(queries.dtype, data.dtype).dtype, np.dtype(np.int64)),
+        k,
+        PAIR_BYTES + LEAST_BYTES,
+        "Give the queries in parts, or lower k.",
+    )
+    distances, indices = compare_sparse(queries, data, comparison)
+    return distances, indices
 
 
 def _as_terms(measure: Metric | Terms) -> Terms:
@@ -45,27 +68,32 @@ def _has_unit_rows(distance: Distance) -> bool:
     return isinstance(distance.measure, Metric) and distance.measure.unit_rows
 
 
-def _prepare(distance: Distance, backend: Backend, rows: SparseRows, origin: Origin) -> SparseRows:
-    rows = _viewed(distance, backend, rows, origin)
-    # With fills, what a column adds depends on both rows even where only one has it.
-    return with_postings(backend.xp, rows) if rows.fills is None else rows
-
-
-def _compare(
+def _matrix(
     distance: Distance,
     finish: Finish | None,
     backend: Backend,
     rows: SparseRows,
-    origin: Origin,
     others: SparseRows,
-) -> Array:
-    rows, measure = _viewed(distance, backend, rows, origin), distance.measure
+) -> tuple[Array]:
+    measure = distance.measure
+    if not (isinstance(measure, Metric) and measure.unit_rows):
+        return (backend.sparse_terms(rows, others, _as_terms(measure), finish),)
+    finish = Finish(scaled, measure.factor, 0, 0)
     matrix = backend.sparse_terms(rows, others, _as_terms(measure), finish)
-    if isinstance(measure, Metric) and measure.unit_rows:
-        matrix *= measure.factor
-        matrix[rows.lengths == 0] = 1
-        matrix[:, others.lengths == 0] = 1
-    return matrix
+    for side, lines in (rows, matrix), (others, matrix.T):
+        if not side.shortest:
+            lines[backend.xp.flatnonzero(side.lengths == 0)] = 1
+    return (matrix,)
+
+
+def _neighbours(
+    distance: Distance, k: int, backend: Backend, rows: SparseRows, others: SparseRows
+) -> tuple[Array, Array]:
+    (matrix,) = _matrix(distance, None, backend, rows, others)
+    is_product = isinstance(distance.measure, Metric) and distance.measure.product
+    # Subtracting gives every zero one sign, which negating would not.
+    costs, ids = backend.least(backend.xp.subtract(0, matrix, matrix) if is_product else matrix, k)
+    return 0 - costs if is_product else costs, ids
 
 
 def _viewed(distance: Distance, backend: Backend, rows: SparseRows, origin: Origin) -> SparseRows:
@@ -77,12 +105,12 @@ def _viewed(distance: Distance, backend: Backend, rows: SparseRows, origin: Orig
         return rows
     if view is View.CENTRED:
         rows = _without_constant_rows(backend, rows)
-    ids, nothing = entry_rows(xp, rows), empty_row(xp, rows)
+    ids, nothing = rows.owners, empty_row(xp, rows)
 
     def reduced(rows: SparseRows, how: Terms) -> Array:
         return backend.sparse_terms(rows, nothing, how, None)[:, 0]
 
-    if view in (View.SHARES, View.ROOT_SHARES):
+    if view in (View.SHARES, View.ROOT_SHARES) and (not rows.shortest or (rows.values < 0).any()):
         require_distributions(_any(backend, rows, rows.values < 0), rows.lengths == 0, origin)
     # A power of two changes no digit, and keeps the sums in range.
     rows = replace(rows, values=xp.ldexp(rows.values, -xp.frexp(reduced(rows, _LARGEST))[1][ids]))
@@ -91,17 +119,14 @@ def _viewed(distance: Distance, backend: Backend, rows: SparseRows, origin: Orig
     if view is View.CENTRED:
         rows = replace(rows, fills=xp.zeros(len(rows), rows.values.dtype))
         for _ in range(2):  # the second time takes out the first mean's rounding
-            rows = _by_row(xp.subtract, rows, ids, reduced(rows, _SUM) / rows.width)
+            rows = _by_row(xp.subtract, rows, reduced(rows, _SUM) / rows.width)
     lengths = reduced(rows, _LENGTH)
-    lengths[lengths == 0] = 1
-    return _by_row(xp.divide, rows, ids, lengths)
+    return _by_row(xp.divide, rows, lengths if rows.shortest else lengths + (lengths == 0))
 
 
-def _by_row(
-    operation: Callable[..., Array], rows: SparseRows, ids: Array, operands: Array
-) -> SparseRows:
+def _by_row(operation: Callable[..., Array], rows: SparseRows, operands: Array) -> SparseRows:
     fills = None if rows.fills is None else operation(rows.fills, operands)
-    return replace(rows, values=operation(rows.values, operands[ids]), fills=fills)
+    return replace(rows, values=operation(rows.values, operands[rows.owners]), fills=fills)
 
 
 def _any(backend: Backend, rows: SparseRows, flags: Array) -> Array:
@@ -111,6 +136,6 @@ def _any(backend: Backend, rows: SparseRows, flags: Array) -> Array:
 
 
 def _without_constant_rows(backend: Backend, rows: SparseRows) -> SparseRows:
-    ids = entry_rows(backend.xp, rows)
+    ids = rows.owners
     varies = _any(backend, rows, rows.values != rows.values[rows.starts[ids]])
     return only(backend.xp, rows, (varies | (rows.lengths < rows.width))[ids])

@@ -10,7 +10,7 @@ from distgpu.backend.arrays import on_gpu, to_host
 from distgpu.backend.precision import MAX_WIDTH, precision_for
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.select import get_backend
-from distgpu.backend.sparse import SparseRows, entry_rows, only, owners
+from distgpu.backend.sparse import SparseRows, only, owners
 from distgpu.runtime.inputs import Origin, as_input, stored_type
 
 
@@ -50,25 +50,31 @@ class SparseInput(NamedTuple):
     def load(self, backend: Backend, dtype: np.dtype) -> SparseRows:
         """A checked copy on a backend's device, with repeats summed and no zeros."""
         xp, rows = backend.xp, self._copied(backend, dtype)
-        self._refuse_any(backend, rows, (rows.columns < 0) | (rows.columns >= self.width), _OUTSIDE)
-        ids = entry_rows(xp, rows)
-        if ((rows.columns[1:] <= rows.columns[:-1]) & (ids[1:] == ids[:-1])).any():
-            del rows, ids
+        is_inside = rows.columns.view(np.uint64) < np.uint64(self.width)
+        is_in_order = (rows.columns[1:] > rows.columns[:-1]) | (rows.owners[1:] > rows.owners[:-1])
+        is_sound = is_inside & xp.isfinite(rows.values) & (rows.values != 0)
+        is_sound[1:] &= is_in_order
+        if is_sound.all():  # so most input waits for the device only once
+            return rows
+        self._require_all(rows, is_inside, "a column index outside its shape")
+        if not is_in_order.all():
+            del rows
             rows = self.on_host()._summed()._copied(backend, dtype)
-        self._refuse_any(backend, rows, ~xp.isfinite(rows.values), "NaN or infinity")
+        self._require_all(rows, xp.isfinite(rows.values), "NaN or infinity")
         return rows if rows.values.all() else only(xp, rows, rows.values != 0)
 
     def _copied(self, backend: Backend, dtype: np.dtype) -> SparseRows:
-        offsets = backend.asarray(self.offsets)
+        offsets, lengths = backend.asarray(self.offsets), np.diff(self.offsets)
         columns = backend.asarray(self.columns.astype(np.int64))
         values = backend.asarray(self.values.astype(dtype))
-        starts, stops = offsets[:-1].copy(), offsets[1:].copy()
-        return SparseRows(starts, stops, columns, values, self.width)
+        starts, stops = offsets[:-1], offsets[1:].copy()  # aligned, as kernels are compiled for
+        ids = owners(backend.xp, stops, backend.xp.arange(len(values)))
+        extremes = int(lengths.min()), int(lengths.max())
+        return SparseRows(starts, stops, columns, values, ids, self.width, *extremes)
 
-    def _refuse_any(self, backend: Backend, rows: SparseRows, is_bad: Array, fault: str) -> None:
-        if is_bad.any():
-            first = is_bad.argmax().reshape(1)
-            self.origin.refuse(int(owners(backend.xp, rows.stops, first)[0]), fault)
+    def _require_all(self, rows: SparseRows, is_good: Array, fault: str) -> None:
+        if not is_good.all():
+            self.origin.refuse(int(rows.owners[int((~is_good).argmax())]), fault)
 
     def _summed(self) -> "SparseInput":
         """On the host, since CuPy would add repeats in no fixed order."""
@@ -81,9 +87,6 @@ class SparseInput(NamedTuple):
         matrix.sum_duplicates()
         offsets = matrix.indptr.astype(np.int64)
         return self._replace(offsets=offsets, columns=matrix.indices, values=matrix.data)
-
-
-_OUTSIDE = "a column index outside its shape"
 
 
 def is_sparse(data: Any) -> bool:

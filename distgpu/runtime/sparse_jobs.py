@@ -10,10 +10,9 @@ import numpy as np
 from dask.utils import format_bytes
 
 from distgpu.backend.arrays import on_gpu, to_gpu, to_host
-from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.select import get_backend, resolve_backend
-from distgpu.backend.sparse import ENTRY_BYTES, PAIR_BYTES, ROW_BYTES, SparseRows
+from distgpu.backend.sparse import ENTRY_BYTES, ROW_BYTES, SparseRows, with_postings
 from distgpu.runtime.inputs import Origin
 from distgpu.runtime.memory import CHUNK_BYTES, NoRoomError, OverLimitError, Room
 from distgpu.runtime.results import taking_turns
@@ -26,74 +25,84 @@ BLOCK_PAIRS = 1 << 28
 
 
 class Comparison(NamedTuple):
-    prepare: Callable[[Backend, SparseRows, Origin], SparseRows]
-    """Called once, on the other rows."""
-    compare: Callable[[Backend, SparseRows, Origin, SparseRows], Array]
-    """Gives a block's part of the matrix."""
+    view: Callable[[Backend, SparseRows, Origin], SparseRows]
+    """Called once on the other rows, and on each block."""
+    compare: Callable[[Backend, SparseRows, SparseRows], tuple[Array, ...]]
+    """Gives a block's rows of each result."""
+    dtypes: tuple[np.dtype, ...]
+    """Of the results. Rows are loaded as the first."""
+    columns: int
+    """Of each result."""
+    pair_bytes: int
+    """The most that `compare` takes for each pair."""
+    advice: str
+    """What to do if the results do not fit."""
+
+    def viewed(self, backend: Backend, rows: SparseInput) -> SparseRows:
+        return self.view(backend, rows.load(backend, self.dtypes[0]), rows.origin)
+
+    def posted(self, backend: Backend, others: SparseInput) -> SparseRows:
+        rows = self.viewed(backend, others)
+        # With fills, what a column adds depends on both rows even where only one has it.
+        return with_postings(backend.xp, rows) if rows.fills is None else rows
 
 
-def compare_sparse(
-    rows: SparseInput, others: SparseInput, comparison: Comparison, lazily: bool
-) -> Any:
-    """The whole matrix where `rows` are, or `lazily` as a Dask array."""
-    name, dtype = resolve_backend(backend_setting()), precision_for(rows.dtype, others.dtype).dtype
-    backend, shape = get_backend(name), (rows.shape[0], others.shape[0])
-    blocks = _plan(rows, others, name, dtype, lazily)
-    prepared = comparison.prepare(backend, others.load(backend, dtype), others.origin)
-    if lazily:
-        task = partial(_chunk, comparison, name, dtype)
-        return _lazy_matrix(task, rows.on_host(), prepared.moved(to_host), blocks, dtype)
+def compare_sparse(rows: SparseInput, others: SparseInput, comparison: Comparison) -> list[Array]:
+    """The whole results, on the device that has `rows`."""
+    name, is_on_gpu = resolve_backend(backend_setting()), on_gpu(rows.values)
+    backend, blocks = get_backend(name), _plan(rows, others, comparison, name, lazily=False)
+    posted = comparison.posted(backend, others)
 
-    def part(own: range) -> Array:
-        found = _block(comparison, backend, dtype, rows.part(own), prepared)
-        return to_gpu(found) if on_gpu(rows.values) else to_host(found)
+    def parts(own: range) -> list[Array]:
+        is_others = rows is others and len(blocks) == 1
+        block = posted if is_others else comparison.viewed(backend, rows.part(own))
+        found = comparison.compare(backend, block, posted)
+        return [to_gpu(part) if is_on_gpu else to_host(part) for part in found]
 
     if len(blocks) == 1:
-        return part(blocks[0])
-    out = get_backend("gpu" if on_gpu(rows.values) else "cpu").xp.empty(shape, dtype)
+        return parts(blocks[0])
+    xp = get_backend("gpu" if is_on_gpu else "cpu").xp
+    results = [xp.empty((rows.shape[0], comparison.columns), dtype) for dtype in comparison.dtypes]
+
+    def fill(own: range) -> None:
+        for result, part in zip(results, parts(own), strict=True):
+            result[own.start : own.stop] = part
+
     for own in blocks:
-        out[own.start : own.stop] = part(own)
-    return out
+        fill(own)
+    return results
 
 
-def _block(
-    comparison: Comparison, backend: Backend, dtype: np.dtype, rows: SparseInput, others: SparseRows
-) -> Array:
-    return comparison.compare(backend, rows.load(backend, dtype), rows.origin, others)
-
-
-def _chunk(
-    comparison: Comparison, name: str, dtype: np.dtype, rows: SparseInput, others: SparseRows
-) -> np.ndarray:
-    backend = get_backend(name)
-    with taking_turns():
-        return to_host(_block(comparison, backend, dtype, rows, others.moved(backend.asarray)))
-
-
-def _lazy_matrix(
-    task: Callable[..., np.ndarray],
-    rows: SparseInput,
-    others: SparseRows,
-    blocks: list[range],
-    dtype: np.dtype,
-) -> Any:
+def compare_sparse_lazily(rows: SparseInput, others: SparseInput, comparison: Comparison) -> Any:
+    """The first result, as a Dask array."""
     import dask.array as da
 
-    name = f"sparse-{uuid.uuid4().hex}"
-    tasks: dict[Any, Any] = {f"others-{name}": others}
+    backend, name = resolve_backend(backend_setting()), f"sparse-{uuid.uuid4().hex}"
+    blocks, rows = _plan(rows, others, comparison, backend, lazily=True), rows.on_host()
+    posted = comparison.posted(get_backend(backend), others).moved(to_host)
+    tasks: dict[Any, Any] = {f"others-{name}": posted}
     for index, own in enumerate(blocks):
-        tasks[name, index, 0] = partial(task, rows.part(own)), f"others-{name}"
-    chunks = tuple(map(len, blocks)), (len(others),)
-    return da.Array(tasks, name, chunks, meta=np.empty((0, 0), dtype))
+        task = partial(_chunk, comparison, backend, rows.part(own))
+        tasks[name, index, 0] = task, f"others-{name}"
+    chunks = tuple(map(len, blocks)), (comparison.columns,)
+    return da.Array(tasks, name, chunks, meta=np.empty((0, 0), comparison.dtypes[0]))
+
+
+def _chunk(comparison: Comparison, name: str, rows: SparseInput, others: SparseRows) -> np.ndarray:
+    backend = get_backend(name)
+    with taking_turns():
+        block = comparison.viewed(backend, rows)
+        return to_host(comparison.compare(backend, block, others.moved(backend.asarray))[0])
 
 
 def _plan(
-    rows: SparseInput, others: SparseInput, backend: str, dtype: np.dtype, lazily: bool
+    rows: SparseInput, others: SparseInput, comparison: Comparison, backend: str, lazily: bool
 ) -> list[range]:
     count, length = rows.shape[0], others.shape[0]
     held = len(others.values) * ENTRY_BYTES + length * ROW_BYTES
+    row_bytes = ROW_BYTES + length * comparison.pair_bytes
     # In floats, since a matrix that is about to be refused may have any size.
-    costs = np.diff(rows.offsets) * float(ENTRY_BYTES) + (ROW_BYTES + length * PAIR_BYTES)
+    costs = np.diff(rows.offsets) * float(ENTRY_BYTES) + row_bytes
     least, limit = held + costs.max(), memory_limit()
     need = f"This job needs at least {format_bytes(math.ceil(least * 1.01))} of memory"
     need += f" for all of {others.name} and the longest row of {rows.name}"
@@ -105,19 +114,19 @@ def _plan(
     if least > room.device:
         raise NoRoomError(f"{need}, and only {format_bytes(int(max(room.device, 0)))} is free.")
 
-    result = 0 if lazily else count * length * dtype.itemsize
+    result_row = comparison.columns * sum(dtype.itemsize for dtype in comparison.dtypes)
+    result = 0 if lazily else count * result_row
     is_beside = backend == "cpu" or on_gpu(rows.values)
     if result > (free := room.device - least if is_beside else room.host):
         raise NoRoomError(
-            f"The {count:,} x {length:,} matrix needs {format_bytes(result)} of memory, and only "
-            f"{format_bytes(int(max(free, 0)))} is free. Pass out=PATH, which writes it "
-            "to Zarr block by block."
+            f"The {count:,} x {comparison.columns:,} result needs {format_bytes(result)} of "
+            f"memory, and only {format_bytes(int(max(free, 0)))} is free. {comparison.advice}"
         )
     budget = min(limit, room.device - result * is_beside) - held
     if not is_beside:  # a block's part is on the host twice for a moment
-        budget = min(budget, (room.host - result) * PAIR_BYTES / dtype.itemsize)
-    pairs = CHUNK_BYTES // dtype.itemsize if lazily else BLOCK_PAIRS
-    return _cut(np.cumsum(costs), budget, max(1, pairs // length))
+        budget = min(budget, (room.host - result) * row_bytes / result_row)
+    most_rows = CHUNK_BYTES // result_row if lazily else BLOCK_PAIRS // length
+    return _cut(np.cumsum(costs), budget, max(1, most_rows))
 
 
 def _cut(costs_so_far: np.ndarray, budget: float, most_rows: int) -> list[range]:

@@ -36,6 +36,18 @@ def _log(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def square_root(x: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `tl.sqrt` is in float64 only."""
+    return tl.sqrt(x) if x.dtype == tl.float64 else tl.sqrt_rn(x)
+
+
+@triton.jit
+def quotient(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Correctly rounded, so that equal ratios of counts tie."""
+    return x / y if x.dtype == tl.float64 else tl.div_rn(x, y)
+
+
+@triton.jit
 def positive_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     return tl.exp2(tl.log2(base) * exponent)
 

@@ -4,6 +4,7 @@ import cupy as cp
 import triton
 import triton.language as tl
 
+from distgpu.backend.gpu.arithmetic import square_root
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, form_of, is_blank, listed, load_rows, tile_slots
 from distgpu.backend.metrics import Metric
@@ -67,12 +68,6 @@ def _boosted_squares(
 
 
 @triton.jit
-def _root(x: tl.tensor) -> tl.tensor:
-    """Correctly rounded, which `tl.sqrt` is in float64 only."""
-    return tl.sqrt(x) if x.dtype == tl.float64 else tl.sqrt_rn(x)
-
-
-@triton.jit
 def reference(
     x: tl.tensor,
     x_units: tl.tensor,
@@ -91,7 +86,7 @@ def reference(
         if x_units is not None and y_units is not None:
             blank = is_blank(x_units, x_ids) | is_blank(y_units, y_ids)
             sums, undo = tl.where(blank, 2.0, sums), tl.where(blank, 1.0, undo)
-        result = _root(sums) * undo if METRIC.root else sums * METRIC.factor * undo * undo
+        result = square_root(sums) * undo if METRIC.root else sums * METRIC.factor * undo * undo
     return result
 
 
@@ -121,7 +116,7 @@ def _measure(
 def _find_units(units: tl.tensor, x: tl.tensor, count: tl.tensor, FORM: tl.constexpr) -> None:
     ids, exists = tile_slots(tl.program_id(0), count, FORM.tile_rows)
     sums, boosts, _ = _boosted_squares(x, None, ids, None, None, None, FORM)
-    lengths = _root(sums)
+    lengths = square_root(sums)
     inverses = 1 / lengths if FORM.real == tl.float64 else tl.div_rn(1.0, lengths)
     tl.store(units + 2 * ids, boosts, exists)
     tl.store(units + 2 * ids + 1, tl.where(sums > 0, inverses, 0.0), exists)

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from distgpu.backend.gpu.arithmetic import as_bits, from_bits, jitted, positive_power
 from distgpu.backend.gpu.device import current_card
+from distgpu.backend.gpu.ending import LARGEST_ORDER, finished
 from distgpu.backend.gpu.launch import WARP, Kernel, ceil_div
-from distgpu.backend.gpu.reference import _root
 from distgpu.backend.gpu.rows import INFINITY, tile_slots
 from distgpu.backend.gpu.tiles import HOPPER
 from distgpu.backend.metrics import Terms
@@ -23,8 +23,6 @@ SIDE = tl.constexpr(16)
 RUN = tl.constexpr(16)
 """So many terms are added plainly, and the sums of such runs with compensation."""
 TURNED_COLUMNS = tl.constexpr(32)
-LARGEST_ORDER = 2.0**100
-"""A higher one gives the same distances, and may not fit in float32."""
 
 
 @dataclass(frozen=True)
@@ -135,21 +133,12 @@ def _sum_terms(
             result = tl.where(is_scaled, result * half * half, result)
     else:
         result = _add_up(x, y, width, zeros, None, None, TERM, PATCH, ROOT)
+    divisors = None
     if DIVISOR is not None:
         divisors = _add_up(x, y, width, zeros, None, None, DIVISOR, PATCH, False)
-        result = tl.where(result == 0, 0.0, _quotient(result, divisors))
-    if MEAN:
-        result = _quotient(result, zeros + width.to(REAL))
-    if ROOT:
-        result = _root(tl.maximum(result, 0.0))
+    result = finished(result, divisors, width, MEAN, ROOT)
     x_ids, y_ids = x_first + i, y_first + j
     tl.store(out + x_ids * length + y_ids, result, (x_ids < count) & (y_ids < length))
-
-
-@triton.jit
-def _quotient(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Correctly rounded, so that equal ratios of counts tie."""
-    return x / y if x.dtype == tl.float64 else tl.div_rn(x, y)
 
 
 def _panels(rows: Rows, tile_rows: int) -> Array:

@@ -1,0 +1,228 @@
+"""Sums between sparse rows, at a cost for each column that a pair shares and none for the others.
+
+A pair's sum is its two rows' own sums, plus a correction for each shared column. The corrections
+are tallied in fixed point, in a unit that the pair alone decides, so their order changes no bit.
+Pairs whose digits would not survive that are listed, to be merged.
+"""
+
+import cupy as cp
+import triton
+import triton.language as tl
+
+from distgpu.backend import sparse
+from distgpu.backend.gpu.arithmetic import as_bits, from_bits, jitted
+from distgpu.backend.gpu.launch import Kernel, ceil_div, warp_programs
+from distgpu.backend.gpu.rows import INFINITY, append, tile_slots
+from distgpu.backend.gpu.sparse_merge import Pairs
+from distgpu.backend.gpu.sparse_sums import Sum, entries, first_at_least, norm_of, raised
+from distgpu.backend.protocol import Array
+from distgpu.backend.sparse import SparseRows
+
+POSTINGS, SHARE = tl.constexpr(64), tl.constexpr(2048)
+"""A warp takes so many postings at once, and so many in a row."""
+TILE_ROWS, TILE_OTHERS = tl.constexpr(4), tl.constexpr(256)
+
+STEPS = tl.constexpr(2.0**55)
+"""In a unit. A tally holds twice its steps, and is odd if it is not to be trusted."""
+HIGHEST_ORDER = tl.constexpr(6)
+"""A norm's tally can reach 2^p units, and int64 holds 128."""
+LEAST_FLOAT32, LEAST_FLOAT64 = tl.constexpr(2.0**-31), tl.constexpr(2.0**-20)
+"""The smallest product, in units, that keeps 24 or 35 bits."""
+MOST_CANCELLED = tl.constexpr(8)
+"""A sum may be this many times smaller than its rows' own sums, which costs it three bits."""
+
+
+@triton.jit
+def _unit(x_size: tl.tensor, y_size: tl.tensor, PRODUCT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A power of two above half of any plain sum's corrections, and its inverse.
+
+    If one of them is not positive, the other is out of range.
+    """
+    bound = x_size * y_size if PRODUCT else x_size + y_size
+    if bound.dtype == tl.float64:
+        bits = bound.to(tl.int64, bitcast=True) & (0x7FF << 52)
+        inverse = (0x7FE << 52) - bits
+    else:
+        bits = bound.to(tl.int32, bitcast=True) & (0xFF << 23)
+        inverse = (0xFE << 23) - bits
+    return from_bits(bits, bound.dtype), from_bits(inverse, bound.dtype)
+
+
+@triton.jit
+def _correction(
+    x: tl.tensor,
+    y: tl.tensor,
+    x_size: tl.tensor,
+    y_size: tl.tensor,
+    order: tl.tensor,
+    TERM: tl.constexpr,
+    NORM: tl.constexpr,
+    PRODUCT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """What sharing a column adds to a pair's sum, in its units, and whether that can be tallied."""
+    REAL: tl.constexpr = y.dtype
+    zeros = tl.full(y.shape, 0, REAL)
+    both = TERM(zeros + x, y).to(REAL)
+    x_only, y_only = TERM(zeros + x, zeros).to(REAL), TERM(zeros, y).to(REAL)
+    if NORM == 1:
+        unit, inverse = _unit(x_size, y_size, PRODUCT)
+        units = (both - (x_only + y_only - TERM(zeros, zeros))) * inverse
+        is_sound = (unit > 0) & (inverse > 0)
+        if PRODUCT:  # whose sum may be far below its unit
+            is_sound &= tl.abs(units) >= (LEAST_FLOAT64 if tl.float64 == REAL else LEAST_FLOAT32)
+    else:
+        largest = tl.maximum(x_size, y_size)
+        if NORM == INFINITY:
+            units, is_sound = zeros, (both <= largest) & (tl.maximum(x_only, y_only) < largest)
+        else:
+            apart = raised(x_only, largest, order, NORM) + raised(y_only, largest, order, NORM)
+            units, p = raised(both, largest, order, NORM) - apart, from_bits(order, REAL)
+            is_sound = (largest < INFINITY) & (p >= 1) & (p <= HIGHEST_ORDER)
+    return units, is_sound & (tl.abs(units) < INFINITY)
+
+
+@Kernel
+def _tally(
+    tallies: tl.tensor,
+    x_ids: tl.tensor,
+    x_values: tl.tensor,
+    x_sizes: tl.tensor,
+    firsts: tl.tensor,
+    lasts: tl.tensor,
+    ends: tl.tensor,
+    y_ids: tl.tensor,
+    y_values: tl.tensor,
+    y_sizes: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+    order: tl.tensor,
+    TERM: tl.constexpr,
+    NORM: tl.constexpr,
+    PRODUCT: tl.constexpr,
+) -> None:
+    """Meet each of `count` entries with its column's postings.
+
+    That work is laid end to end and dealt in equal shares, so a full column or a long row spreads
+    over the card. An entry's postings are the last of its work, which stops at its place in `ends`.
+    """
+    work = tl.load(ends + count - 1)
+    for share in range(
+        tl.cast(tl.program_id(0), tl.int64), tl.cdiv(work, SHARE), tl.num_programs(0)
+    ):
+        done = tl.cast(share, tl.int64) * SHARE
+        stop = tl.minimum(done + SHARE, work)
+        entry = first_at_least(ends, count * 0, count, done + 1, count)
+        while done < stop:
+            i, x, end = tl.load(x_ids + entry), tl.load(x_values + entry), tl.load(ends + entry)
+            x_size, shift = tl.load(x_sizes + i), tl.load(lasts + entry) - end
+            first = tl.maximum(tl.load(firsts + entry), done + shift)
+            done = tl.minimum(end, stop)
+            for posting in range(first, done + shift, POSTINGS):
+                postings = posting + tl.arange(0, POSTINGS)
+                exists = postings < done + shift
+                j, y = tl.load(y_ids + postings, exists, 0), tl.load(y_values + postings, exists, 1)
+                y_size, places = tl.load(y_sizes + j), tallies + i * length + j
+                units, is_sound = _correction(x, y, x_size, y_size, order, TERM, NORM, PRODUCT)
+                if NORM != INFINITY:
+                    steps = (tl.where(is_sound, units, 0.0) * STEPS).to(tl.int64)
+                    tl.atomic_add(places, steps * 2, exists & (steps != 0), sem="relaxed")
+                tl.atomic_or(places, 1, exists & ~is_sound, sem="relaxed")
+            entry += 1
+
+
+@Kernel
+def _settle(
+    out: tl.tensor,
+    doubts: tl.tensor,
+    n_doubts: tl.tensor,
+    tallies: tl.tensor,
+    x_alone: tl.tensor,
+    y_alone: tl.tensor,
+    x_norms: tl.tensor,
+    y_norms: tl.tensor,
+    x_lengths: tl.tensor,
+    y_lengths: tl.tensor,
+    of_zeros: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    order: tl.tensor,
+    divisors: tl.tensor,
+    gamma: tl.tensor,
+    coef0: tl.tensor,
+    degree: tl.tensor,
+    NORM: tl.constexpr,
+    MEAN: tl.constexpr,
+    ROOT: tl.constexpr,
+    FINISH: tl.constexpr,
+) -> None:
+    """Write every entry from its tally, and list those in doubt."""
+    across = tl.cdiv(length, TILE_OTHERS)
+    i, x_exists = tile_slots(tl.program_id(0) // across, count, TILE_ROWS)
+    j, y_exists = tile_slots(tl.program_id(0) % across, length, TILE_OTHERS)
+    i, j, exists = i[:, None], j[None, :], x_exists[:, None] & y_exists[None, :]
+    x, y, places = tl.load(x_alone + i), tl.load(y_alone + j), i * length + j
+    tally = tl.load(tallies + places)
+    units, is_in_doubt = tally.to(x.dtype) * (0.5 / STEPS), (tally & 1) != 0
+    if NORM == INFINITY:
+        result = tl.maximum(x, y)
+    else:
+        if NORM == 1:
+            apart = x + y
+            if of_zeros is not None:
+                rest = width - tl.load(x_lengths + i) - tl.load(y_lengths + j)
+                apart += rest.to(x.dtype) * from_bits(of_zeros, x.dtype)
+            if x_norms is None:
+                unit, _ = _unit(x, y, False)
+            else:
+                unit, _ = _unit(tl.load(x_norms + i), tl.load(y_norms + j), True)
+            total = tl.where(tally == 0, apart, apart + units * unit)
+            result = total
+        else:
+            largest = tl.maximum(x, y)
+            apart = raised(tl.minimum(x, y), largest, order, NORM) + 1
+            total = apart + units
+            result = norm_of(total, largest, order, NORM)
+        is_in_doubt |= apart > tl.abs(total) * MOST_CANCELLED
+    numbers = gamma, coef0, degree
+    result = entries(result, divisors, places, width, numbers, MEAN, ROOT, FINISH)
+    tl.store(out + places, result, exists)
+    is_in_doubt &= exists
+    if tl.max(is_in_doubt.to(tl.int32)) > 0:
+        PAIRS: tl.constexpr = TILE_ROWS * TILE_OTHERS
+        append(doubts, n_doubts, tl.reshape(places, (PAIRS,)), tl.reshape(is_in_doubt, (PAIRS,)))
+
+
+def tallied(
+    rows: SparseRows,
+    others: SparseRows,
+    wanted: Sum,
+    alone: tuple[Array, Array],
+    norms: tuple[Array, Array] | None,
+) -> tuple[Array, Pairs]:
+    """The matrix, and where it may be wrong. Sums of products need their rows' Euclidean norms."""
+    shape, count = (len(rows), len(others)), len(rows.values)
+    tallies, (x_sizes, y_sizes) = cp.zeros(shape, cp.int64), norms or alone
+    if count:
+        firsts, lasts = sparse.posting_ranges(cp, rows, others)
+        ends = cp.cumsum(lasts - firsts + POSTINGS.value)  # an entry takes time even with none
+        _tally(
+            warp_programs(ceil_div(count * (len(others) + POSTINGS.value), SHARE.value)),
+            *(tallies, rows.owners, rows.values, x_sizes, firsts, lasts, ends),
+            *(others.posted_rows, others.posted_values, y_sizes, count, len(others), wanted.order),
+            TERM=jitted(wanted.terms.term),
+            NORM=wanted.norm,
+            PRODUCT=norms is not None,
+            num_warps=1,
+        )
+    unstored: tuple[Array, ...] = None, None, None
+    if of_zeros := sparse.of_zeros(wanted.terms.term):
+        unstored = rows.lengths, others.lengths, as_bits(of_zeros, wanted.precision)
+    out, doubts = cp.empty(shape, wanted.precision.dtype), Pairs.empty(tallies.size)
+    _settle(
+        ceil_div(len(rows), TILE_ROWS.value) * ceil_div(len(others), TILE_OTHERS.value),
+        *(out, *doubts, tallies, *alone, *(norms or (None, None)), *unstored, *shape),
+        *wanted.last_arguments(),
+        **wanted.constants(),
+    )
+    return out, doubts
