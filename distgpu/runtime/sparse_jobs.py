@@ -16,7 +16,7 @@ from distgpu.backend.sparse import ENTRY_BYTES, ROW_BYTES, SparseRows, with_post
 from distgpu.runtime.inputs import Origin
 from distgpu.runtime.memory import CHUNK_BYTES, NoRoomError, OverLimitError, Room
 from distgpu.runtime.results import taking_turns
-from distgpu.runtime.room import SMALL_BYTES, measure_room
+from distgpu.runtime.room import DEVICE_SHARE, SMALL_BYTES, measure_room
 from distgpu.runtime.settings import backend_setting, memory_limit
 from distgpu.runtime.sparse_inputs import SparseInput
 
@@ -110,7 +110,7 @@ def _plan(
         raise OverLimitError(
             f"{need}, and the limit is {format_bytes(int(limit))}. Raise distgpu.memory-limit."
         )
-    room = Room() if held + costs.sum() < SMALL_BYTES else measure_room(backend)
+    room = Room() if held + costs.sum() < SMALL_BYTES else _room(rows, backend)
     if least > room.device:
         raise NoRoomError(f"{need}, and only {format_bytes(int(max(room.device, 0)))} is free.")
 
@@ -127,6 +127,13 @@ def _plan(
         budget = min(budget, (room.host - result) * row_bytes / result_row)
     most_rows = CHUNK_BYTES // result_row if lazily else BLOCK_PAIRS // length
     return _cut(np.cumsum(costs), budget, max(1, most_rows))
+
+
+def _room(rows: SparseInput, backend: str) -> Room:
+    """Measuring the host takes time, and work that stays on a GPU needs none of its memory."""
+    if backend == "gpu" and on_gpu(rows.values):
+        return Room(get_backend(backend).free_memory() * DEVICE_SHARE)
+    return measure_room(backend)
 
 
 def _cut(costs_so_far: np.ndarray, budget: float, most_rows: int) -> list[range]:

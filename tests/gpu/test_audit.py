@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from unittest import mock
 
 import dask.config
 import numpy as np
@@ -56,6 +57,8 @@ def matrix_workload(everything):
     distgpu.pairwise_distances(X[:, :4], metric="manhattan")
     distgpu.pairwise_distances(sparse.csr_array(X), metric="jensenshannon")
     if everything:
+        with mock.patch("distgpu.backend.gpu.sparse_merge.LONG_ROW", 1):
+            distgpu.pairwise_distances(sparse.csr_array(X[:1]))
         for metric, width in ("poly", 3), ("sigmoid", 32), ("rbf", 128):
             distgpu.pairwise_kernels(X[:, :width], metric=metric)
         for metric, distance in DISTANCES.items():

@@ -7,7 +7,8 @@ from scipy import sparse
 
 from distgpu import pairwise_distances, pairwise_kernels
 from distgpu.backend.metrics import DISTANCES
-from tests.matrix_oracles import DISTRIBUTIONS, assert_true_distances
+from tests.matrix_oracles import DISTRIBUTIONS, assert_true_distances, true_distances
+from tests.test_sparse_knn import knn
 
 ROWS = np.float32(
     [[1, 0, 2, 0, 0], [0, 3, 0, 0, 0.7], [1, 0, 2, 0, 0], [0, 0, -5, 0.1, 0], [0, 0, 0, 0, 0]]
@@ -48,3 +49,69 @@ def test_a_long_row_is_taken_in_runs(both):
 def test_more_pairs_than_a_tile(both):
     rows = sparse.random_array((270, 40), density=0.02, format="csr", dtype=np.float32, rng=0)
     assert_array_equal(*both(pairwise_distances, rows[:10], rows, "jaccard"))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "manhattan", "braycurtis"])
+def test_rows_at_every_nearness_keep_their_digits(both, metric, dtype):
+    random = np.random.default_rng(0)
+    steps = random.standard_normal((30, 12)) * np.geomspace(1e-7, 10, 30)[:, None]
+    centre = random.standard_normal((1, 12))
+    rows, centre = (centre + steps).astype(dtype), centre.astype(dtype)
+    _, found = both(pairwise_distances, sparse.csr_array(centre), rows, metric)
+    assert_allclose(found, true_distances(centre, rows, metric), 3e-6 if dtype == "f4" else 1e-14)
+
+
+@pytest.mark.parametrize("p", [0.5, 1.5, 6, 40, np.inf])
+def test_orders_that_are_tallied_and_that_are_not(both, p):
+    rows = np.concatenate([ROWS, -ROWS[:1], ROWS[:1] + ROWS[3]])
+    _, found = both(pairwise_distances, sparse.csr_array(rows), metric="minkowski", p=p)
+    assert_true_distances(found, rows, rows, "minkowski", p)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_products_far_below_the_norms(both, dtype):
+    rows = np.zeros((12, 14), dtype)
+    rows[:, 0], rows[:, 1] = np.geomspace(1e-15, 1, 12), -np.geomspace(1e-14, 0.3, 12)
+    rows[:, 2:] = np.eye(12)
+    _, found = both(pairwise_distances, sparse.csr_array(rows[::3]), rows, "inner_product")
+    assert_true_distances(found, rows[::3], rows, "inner_product")
+
+
+@pytest.mark.parametrize(
+    ("metric", "scale"),
+    [("manhattan", 2e38), ("euclidean", 3e38), ("inner_product", 1e19)],
+)
+def test_own_sums_out_of_range(both, metric, scale):
+    rows = np.float32([[1, 1, 0.5, 0], [1, 0.75, 0, 0.25]]) * np.float32(scale)
+    _, found = both(pairwise_distances, sparse.csr_array(rows), metric=metric)
+    assert_true_distances(found, rows, rows, metric)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "jensenshannon", "inner_product"])
+def test_full_columns_and_an_entry_that_depends_on_its_pair_alone(both, metric):
+    """A row's postings outlast a share of the work, and its entries a stretch of the matrix."""
+    random = np.random.default_rng(0)
+    rows = random.random((2100, 4), np.float32) * (random.random((2100, 4)) < [1, 0.5, 0.1, 0.01])
+    _, found = both(pairwise_distances, sparse.csr_array(rows[:2]), rows, metric)
+    assert_true_distances(found, rows[:2], rows, metric)
+    _, part = both(pairwise_distances, sparse.csr_array(rows[1:2]), rows[-20:], metric)
+    assert_array_equal(part, found[1:, -20:])
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "correlation", "kl_divergence"])
+def test_long_pairs_are_merged_in_pieces(both, metric, monkeypatch):
+    monkeypatch.setattr("distgpu.backend.gpu.sparse_merge.LONG_ROW", 130)
+    rows = np.zeros((3, 150), np.float32)
+    rows[0, 1:141], rows[2, [3, 148]] = np.arange(1, 141), 5
+    rows[1], rows[1, [0, 149]] = rows[0] * 1.01, 0.1
+    _, found = both(pairwise_distances, sparse.csr_array(rows[::2]), rows[1:], metric)
+    assert_true_distances(found, rows[::2], rows[1:], metric)
+    assert found[1, 1] == 0
+
+
+@pytest.mark.parametrize("metric", ["cosine", "inner_product"])
+def test_neighbours(both, metric):
+    expected, found = both(knn, sparse.csr_array(ROWS), ROWS, 2, metric)
+    assert_allclose(found[0], expected[0], atol=1e-6)
+    assert_array_equal(found[1], expected[1], strict=True)

@@ -204,8 +204,8 @@ def _merge(
             if NORM != INFINITY:
                 total, seen = _walk(x, y, skipping, result, order, TERM, NORM, ROOT, IN_PIECES)
                 result = norm_of(total, result, order, NORM)
-        numbers = gamma, coef0, degree
-        result = entries(result, divisors, places, width, numbers, MEAN, ROOT, FINISH)
+        below = None if divisors is None else tl.load(divisors + places)
+        result = entries(result, below, width, (gamma, coef0, degree), MEAN, ROOT, FINISH)
         tl.store(out + places, result, exists)
 
 

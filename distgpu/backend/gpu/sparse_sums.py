@@ -79,17 +79,14 @@ def norm_of(
 def entries(
     sums: tl.tensor,
     divisors: tl.tensor,
-    places: tl.tensor,
     width: tl.tensor,
     numbers: tl.tuple,
     MEAN: tl.constexpr,
     ROOT: tl.constexpr,
     FINISH: tl.constexpr,
 ) -> tl.tensor:
-    """The matrix's values at these places."""
+    """What the matrix holds for these sums."""
     REAL: tl.constexpr = sums.dtype
-    if divisors is not None:
-        divisors = tl.load(divisors + places)
     result = finished(sums, divisors, width, MEAN, ROOT)
     if FINISH is not None:
         gamma, coef0 = from_bits(numbers[0], REAL), from_bits(numbers[1], REAL)

@@ -12,15 +12,16 @@ import triton.language as tl
 from distgpu.backend import sparse
 from distgpu.backend.gpu.arithmetic import as_bits, from_bits, jitted
 from distgpu.backend.gpu.launch import Kernel, ceil_div, warp_programs
-from distgpu.backend.gpu.rows import INFINITY, append, tile_slots
+from distgpu.backend.gpu.rows import INFINITY, append
 from distgpu.backend.gpu.sparse_merge import Pairs
 from distgpu.backend.gpu.sparse_sums import Sum, entries, first_at_least, norm_of, raised
 from distgpu.backend.protocol import Array
 from distgpu.backend.sparse import SparseRows
 
 POSTINGS, SHARE = tl.constexpr(64), tl.constexpr(2048)
-"""A warp takes so many postings at once, and so many in a row."""
-TILE_ROWS, TILE_OTHERS = tl.constexpr(4), tl.constexpr(256)
+"""A warp takes so many postings at once, and so many in one turn."""
+TILE, STRETCH = tl.constexpr(256), tl.constexpr(2048)
+"""A warp settles so many entries of a row at once, and so many in all."""
 
 STEPS = tl.constexpr(2.0**55)
 """In a unit. A tally holds twice its steps, and is odd if it is not to be trusted."""
@@ -157,40 +158,42 @@ def _settle(
     FINISH: tl.constexpr,
 ) -> None:
     """Write every entry from its tally, and list those in doubt."""
-    across = tl.cdiv(length, TILE_OTHERS)
-    i, x_exists = tile_slots(tl.program_id(0) // across, count, TILE_ROWS)
-    j, y_exists = tile_slots(tl.program_id(0) % across, length, TILE_OTHERS)
-    i, j, exists = i[:, None], j[None, :], x_exists[:, None] & y_exists[None, :]
-    x, y, places = tl.load(x_alone + i), tl.load(y_alone + j), i * length + j
-    tally = tl.load(tallies + places)
-    units, is_in_doubt = tally.to(x.dtype) * (0.5 / STEPS), (tally & 1) != 0
-    if NORM == INFINITY:
-        result = tl.maximum(x, y)
-    else:
-        if NORM == 1:
-            apart = x + y
-            if of_zeros is not None:
-                rest = width - tl.load(x_lengths + i) - tl.load(y_lengths + j)
-                apart += rest.to(x.dtype) * from_bits(of_zeros, x.dtype)
-            if x_norms is None:
-                unit, _ = _unit(x, y, False)
-            else:
-                unit, _ = _unit(tl.load(x_norms + i), tl.load(y_norms + j), True)
-            total = tl.where(tally == 0, apart, apart + units * unit)
-            result = total
+    across, program = tl.cdiv(length, STRETCH), tl.cast(tl.program_id(0), tl.int64)
+    i, start = program // across, program % across * STRETCH
+    x, lanes = tl.load(x_alone + i), tl.arange(0, TILE)
+    for first in range(start, tl.minimum(start + STRETCH, length), TILE):
+        # Adding the lanes last leaves one address for a thread to compute.
+        exists, place = lanes < tl.minimum(length - first, TILE).to(tl.int32), i * length + first
+        tally = tl.load(tallies + place + lanes, exists, 0)
+        y = tl.load(y_alone + first + lanes, exists, 1.0)
+        units, is_in_doubt = tally.to(x.dtype) * (0.5 / STEPS), (tally & 1) != 0
+        if NORM == INFINITY:
+            result = tl.maximum(x, y)
         else:
-            largest = tl.maximum(x, y)
-            apart = raised(tl.minimum(x, y), largest, order, NORM) + 1
-            total = apart + units
-            result = norm_of(total, largest, order, NORM)
-        is_in_doubt |= apart > tl.abs(total) * MOST_CANCELLED
-    numbers = gamma, coef0, degree
-    result = entries(result, divisors, places, width, numbers, MEAN, ROOT, FINISH)
-    tl.store(out + places, result, exists)
-    is_in_doubt &= exists
-    if tl.max(is_in_doubt.to(tl.int32)) > 0:
-        PAIRS: tl.constexpr = TILE_ROWS * TILE_OTHERS
-        append(doubts, n_doubts, tl.reshape(places, (PAIRS,)), tl.reshape(is_in_doubt, (PAIRS,)))
+            if NORM == 1:
+                apart = x + y
+                if of_zeros is not None:
+                    y_length = tl.load(y_lengths + first + lanes, exists, 0)
+                    rest = width - tl.load(x_lengths + i) - y_length
+                    apart += rest.to(x.dtype) * from_bits(of_zeros, x.dtype)
+                if x_norms is None:
+                    unit, _ = _unit(x, y, False)
+                else:
+                    y_norm = tl.load(y_norms + first + lanes, exists, 1.0)
+                    unit, _ = _unit(tl.load(x_norms + i), y_norm, True)
+                total = tl.where(tally == 0, apart, apart + units * unit)
+                result = total
+            else:
+                largest = tl.maximum(x, y)
+                apart = raised(tl.minimum(x, y), largest, order, NORM) + 1
+                total = apart + units
+                result = norm_of(total, largest, order, NORM)
+            is_in_doubt |= apart > tl.abs(total) * MOST_CANCELLED
+        below = None if divisors is None else tl.load(divisors + place + lanes, exists, 1.0)
+        result = entries(result, below, width, (gamma, coef0, degree), MEAN, ROOT, FINISH)
+        tl.store(out + place + lanes, result, exists)
+        if tl.max(is_in_doubt.to(tl.int32)) > 0:
+            append(doubts, n_doubts, place + lanes, is_in_doubt & exists)
 
 
 def tallied(
@@ -220,9 +223,10 @@ def tallied(
         unstored = rows.lengths, others.lengths, as_bits(of_zeros, wanted.precision)
     out, doubts = cp.empty(shape, wanted.precision.dtype), Pairs.empty(tallies.size)
     _settle(
-        ceil_div(len(rows), TILE_ROWS.value) * ceil_div(len(others), TILE_OTHERS.value),
+        len(rows) * ceil_div(len(others), STRETCH.value),
         *(out, *doubts, tallies, *alone, *(norms or (None, None)), *unstored, *shape),
         *wanted.last_arguments(),
         **wanted.constants(),
+        num_warps=1,
     )
     return out, doubts
