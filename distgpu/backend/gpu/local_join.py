@@ -1,4 +1,4 @@
-"""Score the members of each join against one another on tensor cores, and list the hopeful pairs."""
+"""Score the members of each join against one another on tensor cores, and list hopeful pairs."""
 
 from collections.abc import Iterator
 
