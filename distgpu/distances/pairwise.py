@@ -1,6 +1,7 @@
 """Whole matrices of distances and of Gram kernels."""
 
 import os
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,12 +22,19 @@ from distgpu.runtime.results import mapping_work, write_array
 from distgpu.runtime.sparse_inputs import SparseInput, as_sparse_input, is_sparse
 
 Path: TypeAlias = str | os.PathLike[str] | None
+StorageOptions: TypeAlias = dict[str, Any] | None
 
 MAX_COLUMNS = 100_000_000
 
 
 def pairwise_distances(
-    X: Any, Y: Any = None, metric: str = "euclidean", p: float = 2, out: Path = None
+    X: Any,
+    Y: Any = None,
+    metric: str = "euclidean",
+    p: float = 2,
+    out: Path = None,
+    *,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """The distance from each row of `X` to each row of `Y`.
 
@@ -44,6 +52,8 @@ def pairwise_distances(
         The order of "minkowski".
     out : path or URL
         Where to write the matrix, block by block, as a Zarr array.
+    storage_options : dict
+        For the file system of `out`, as fsspec takes them. An input's go to `distgpu.open`.
 
     Returns
     -------
@@ -57,7 +67,7 @@ def pairwise_distances(
     [[0.0, 7.0], [7.0, 0.0]]
     """
     distance = distance_for(metric, p)
-    return _matrix(*sides(X, Y), distance, None, out)
+    return _matrix(*sides(X, Y), distance, None, out, storage_options)
 
 
 def pairwise_kernels(
@@ -68,6 +78,8 @@ def pairwise_kernels(
     degree: float = 3,
     coef0: float = 1,
     out: Path = None,
+    *,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """A Gram kernel between each row of `X` and each row of `Y`, as `pairwise_distances` gives.
 
@@ -83,7 +95,8 @@ def pairwise_kernels(
     [[144.0]]
     """
     rows, others = sides(X, Y)
-    return _matrix(rows, others, *gram_kernel_for(metric, rows.shape[1], gamma, degree, coef0), out)
+    distance, finish = gram_kernel_for(metric, rows.shape[1], gamma, degree, coef0)
+    return _matrix(rows, others, distance, finish, out, storage_options)
 
 
 def sides(X: Any, Y: Any, name: str = "X") -> tuple[Any, Any]:
@@ -109,21 +122,40 @@ def matrix_job(rows: Input, others: Input, distance: Distance) -> Job:
     return Job(rows, EUCLIDEAN, precision, work._replace(row_copies=copies))
 
 
-def _matrix(
-    rows: Input, others: Input, distance: Distance, finish: Finish | None, out: Path
-) -> Any:
-    if out is not None:
-        from distgpu.formats.saved import check_target
+def _check_output(out: Path, storage_options: StorageOptions) -> None:
+    if out is None:
+        if storage_options is not None:
+            raise ValueError(
+                "storage_options are for out, which is not given. Give an input's to distgpu.open."
+            )
+        return
+    if not (isinstance(out, os.PathLike) or (isinstance(out, str) and out)):
+        given = "an empty string" if isinstance(out, str) else type(out).__name__
+        raise ValueError(f"out must be the path or URL of a Zarr array to write, not {given}.")
+    if not isinstance(storage_options, Mapping | None):
+        raise ValueError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
+    from distgpu.formats.saved import check_target
 
-        check_target(out)
+    check_target(out, storage_options=storage_options)
+
+
+def _matrix(
+    rows: Input,
+    others: Input,
+    distance: Distance,
+    finish: Finish | None,
+    out: Path,
+    storage_options: StorageOptions,
+) -> Any:
+    _check_output(out, storage_options)
     if isinstance(rows, SparseInput) and isinstance(others, SparseInput):
         matrix = sparse_matrix(rows, others, distance, finish, lazily=out is not None)
-        return matrix if out is None else write_array(out, matrix)
+        return matrix if out is None else write_array(out, matrix, storage_options)
     job = matrix_job(rows, others, distance)
     model = views.whole(others, distance.view, job.precision)
     compare = partial(_compare, distance, finish)
     if out is not None:
-        return write_array(out, map_rows_lazily(job, compare, model, always=True)[0])
+        return write_array(out, map_rows_lazily(job, compare, model, always=True)[0], storage_options)
     try:
         return map_rows_lazily(job, compare, model)[0]
     except NoRoomError as error:

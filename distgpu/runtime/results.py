@@ -213,11 +213,13 @@ def _aligned(array: Any, stored_rows: int) -> Any:
     return array.rechunk((sizes or -1, *array.shape[1:]))
 
 
-def write_array(path: str | os.PathLike[str], array: Any) -> Any:
+def write_array(
+    path: str | os.PathLike[str], array: Any, storage_options: dict[str, Any] | None = None
+) -> Any:
     """Save a Dask array as the Zarr array at `path`, and return one that reads it from there."""
     from distgpu.formats.manifest import ROOT
     from distgpu.formats.saved import write_result
 
-    with write_result(path, "matrix", {}, {}) as writer:
+    with write_result(path, "matrix", {}, {}, storage_options=storage_options) as writer:
         write_arrays(writer, {ROOT: array})
     return Dataset(writer.saved.source(ROOT)).to_dask()

@@ -188,7 +188,8 @@ class Compute:
     def _parameters(self) -> Parameters:
         """By the keys of a step, which calls `X` `data`."""
         own = inspect.signature(self.function).parameters
-        return {"data" if name == "X" else name: own[name] for name in own if name != "out"}
+        names = [name for name in own if name not in ("out", "storage_options")]
+        return {"data" if name == "X" else name: own[name] for name in names}
 
 
 def _promise(target: Location, names: Sequence[str], shapes: Shapes) -> Promise:

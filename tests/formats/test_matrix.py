@@ -10,9 +10,11 @@ import dask.config
 import numpy as np
 import pytest
 import zarr
+from botocore.auth import SigV4Auth
 from dask.callbacks import Callback
 from fsspec.implementations.memory import MemoryFileSystem
 from numpy.testing import assert_array_equal
+from scipy import sparse
 
 import distgpu
 from distgpu import pairwise_distances, pairwise_kernels
@@ -43,6 +45,41 @@ def test_the_path_is_a_zarr_array(request, place, small_chunks):
     assert in_place == {"zarr.json", "c.0.0", "c.1.0", "c.2.0", "c.3.0"}
     with pytest.raises(ValueError, match=r"not a model\. Open it with distgpu\.open"):
         distgpu.load(path)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("function", [pairwise_distances, pairwise_kernels])
+def test_storage_options_reach_the_store(bucket, monkeypatch, small_chunks, function, form):
+    signers, path = set(), f"{bucket}/matrix.zarr"
+    add_auth = SigV4Auth.add_auth
+
+    def signing(auth, request):
+        signers.add(auth.credentials.access_key)
+        add_auth(auth, request)
+
+    monkeypatch.setattr(SigV4Auth, "add_auth", signing)
+    options = {"key": "dummy-option-key", "secret": "dummy-option-secret"}
+    returned = function(form(X), Y, out=path, storage_options=options)
+    assert_array_equal(returned, function(form(X), Y))
+    assert signers == {"dummy-option-key"}
+    assert not any(b"dummy-option" in content for content in files(path).values())
+
+
+@pytest.mark.parametrize("function", [pairwise_distances, pairwise_kernels])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"out": 5}, "out must be the path or URL .* not int"),
+        ({"out": np.empty((50, 7))}, "out must be .* not ndarray"),
+        ({"out": b"matrix"}, "out must be .* not bytes"),
+        ({"out": ""}, "out must be .* not an empty string"),
+        ({"out": "memory:///matrix", "storage_options": "anon"}, "storage_options must be a dict"),
+        ({"storage_options": {"anon": True}}, "storage_options are for out"),
+    ],
+)
+def test_a_bad_output_is_named(function, options, message):
+    with pytest.raises(ValueError, match=message):
+        function(X, Y, **options)
 
 
 def test_a_matrix_and_a_group_replace_each_other(folder):
