@@ -1,13 +1,13 @@
 """The arithmetic of each metric and Gram kernel, written once for every backend.
 
 As they stand these are NumPy functions. A backend compiles them with its own operations in place
-of NumPy's, so they use nothing but operators and the names imported here.
+of NumPy's, so they use nothing but operators, `log_ratio` and the other names imported here.
 """
 
 import inspect
 import zlib
 from collections.abc import Callable, Mapping
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 from numpy import absolute, exp, log, power, tanh, where
@@ -21,9 +21,15 @@ def rebound(function: Callable[..., Real], names: Mapping[str, Any]) -> Callable
     return FunctionType(function.__code__, {**function.__globals__, **names})
 
 
-def fingerprint(function: Callable[..., Real]) -> str:
-    """For the name of compiled code, whose cache would not notice a change in this file."""
-    return f"{function.__name__}_{zlib.crc32(inspect.getsource(function).encode()):x}"
+def fingerprint(function: Callable[..., Real], *helpers: ModuleType) -> str:
+    """For the name of compiled code, whose cache would not notice a change in these sources."""
+    source = inspect.getsource(function) + "".join(map(inspect.getsource, helpers))
+    return f"{function.__name__}_{zlib.crc32(source.encode()):x}"
+
+
+def log_ratio(x: Real, y: Real) -> Real:
+    """For shares, or sums of two. A backend keeps exponents apart, so small ones lose no digits."""
+    return log(x) - log(y)
 
 
 # What one column adds to a distance
@@ -55,13 +61,18 @@ def relative_gap(x: Real, y: Real) -> Real:
 
 
 def relative_entropy(x: Real, y: Real) -> Real:
-    return where(x > 0, x * (log(where(x > 0, x, 1.0)) - log(y)), 0.0)
+    """x log(x / y) - x + y. Over shares the last two sum to 0, and undo the shares' rounding."""
+    excess, t = x - y, log_ratio(x, y)
+    # Where the parts cancel, it is the series of (x - y) (t / (1 - exp(-t)) - 1).
+    square = t * t
+    series = t * 0.5 + square * (1 / 12 + square * (square * (1 / 30240) - 1 / 720))
+    return where(x > 0, where(absolute(t) < 1 / 3, excess * series, x * t - excess), y)
 
 
 def entropy_to_mean(x: Real, y: Real) -> Real:
-    total = where(x + y > 0, x + y, 1.0)
-    first, second = where(x > 0, 2 * x / total, 1.0), where(y > 0, 2 * y / total, 1.0)
-    return (x * log(first) + y * log(second)) * 0.5
+    """Only the logarithm of x + y is new for each pair."""
+    first, second = x * log_ratio(x + x, x + y), y * log_ratio(y + y, x + y)
+    return (where(x > 0, first, 0.0) + where(y > 0, second, 0.0)) * 0.5
 
 
 def differ(x: Real, y: Real) -> Real:

@@ -155,7 +155,9 @@ def _matrix(
     model = views.whole(others, distance.view, job.precision)
     compare = partial(_compare, distance, finish)
     if out is not None:
-        return write_array(out, map_rows_lazily(job, compare, model, always=True)[0], storage_options)
+        return write_array(
+            out, map_rows_lazily(job, compare, model, always=True)[0], storage_options
+        )
     try:
         return map_rows_lazily(job, compare, model)[0]
     except NoRoomError as error:

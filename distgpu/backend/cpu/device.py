@@ -108,6 +108,12 @@ def side_by_side(
         return list(pool.map(call, ranges))
 
 
+def one_a_thread(make: Callable[[], T]) -> Callable[[], T]:
+    """For buffers that outlast a tile. A Dask worker's `malloc` maps and unmaps each new one."""
+    made = cache(lambda thread: make())
+    return lambda: made(threading.get_ident())
+
+
 def blocks(count: int, values_each: int, least: int = 1) -> list[tuple[int, int]]:
     """Ranges of about `BLOCK_VALUES` values."""
     step = max(least, BLOCK_VALUES // values_each)

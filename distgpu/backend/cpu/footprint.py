@@ -2,7 +2,7 @@
 
 from distgpu.backend.cpu.device import BLOCK_VALUES, thread_count
 from distgpu.backend.cpu.nearest import LEAST_BLOCK_ROWS, PAIR_VALUES
-from distgpu.backend.cpu.pairwise import LEAST_OTHERS, TILE_OTHERS, TILE_ROWS
+from distgpu.backend.cpu.pairwise import tile_shape
 from distgpu.backend.footprint import Footprint, Searching, Workspace
 
 TRACKED = 20
@@ -20,10 +20,10 @@ def footprint(searching: Searching) -> Footprint:
     if method == "within room":
         return Footprint(prepared, 0, 0, 0, ())
     if method == "matrix":
-        # A thread holds a tile of each side and their product, in float64.
-        others = min(centres + LEAST_OTHERS, TILE_OTHERS)
-        tiles = threads * (16 * width * (TILE_ROWS + others) + 8 * TILE_ROWS * others)
-        entries = Workspace(ENTRY * others, threads * ENTRY * TILE_ROWS * others)
+        # A thread holds a tile of each side and their product, in float64, and a mark an entry.
+        height, others = tile_shape(centres)
+        tiles = threads * (8 * (width + 2) * (height + others) + 9 * height * others)
+        entries = Workspace(ENTRY * others, threads * ENTRY * height * others)
         return Footprint(prepared, 0, PASSING, tiles + centres * (width + 2) * size, (entries,))
     # A thread holds some rows in a screen's frame, their scores, and copies of the unproven ones.
     values = centres + 2 * width + 4

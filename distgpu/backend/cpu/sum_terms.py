@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 
-from distgpu.backend.cpu.device import compiled, side_by_side
+from distgpu.backend.cpu import arithmetic
+from distgpu.backend.cpu.device import compiled, one_a_thread, side_by_side
 from distgpu.backend.metrics import Terms
 from distgpu.backend.protocol import Rows
 from distgpu.backend.terms import fingerprint, gap, rebound
@@ -15,17 +15,11 @@ from distgpu.backend.terms import fingerprint, gap, rebound
 TILE_ROWS, TILE_OTHERS = 256, 128
 
 
-@numba.njit(inline="always")
-def _where(condition: bool, chosen: float, otherwise: float) -> float:
-    return chosen if condition else otherwise
-
-
 @cache
 def with_term(loop: Callable[..., Any], function: Callable[..., float]) -> Callable[..., Any]:
     """A compiled copy of a loop, whose global `term` is one of `backend.terms` on numbers."""
-    scalar = numba.njit(rebound(function, {"where": _where}), error_model="numpy")
-    copy = rebound(loop, {"term": scalar})
-    copy.__qualname__ = f"{loop.__name__}_{fingerprint(function)}"
+    copy = rebound(loop, {"term": arithmetic.on_numbers(function)})
+    copy.__qualname__ = f"{loop.__name__}_{fingerprint(function, arithmetic)}"
     return compiled(copy)
 
 
@@ -54,7 +48,8 @@ def _add_up(x: np.ndarray, columns: np.ndarray, norm: float, totals: np.ndarray)
         for column in range(width if norm < np.inf else 0):
             value, others = np.float64(x[row, column]), columns[column]
             for other in range(count):
-                total[other] += (term(value, np.float64(others[other])) / largest[other]) ** norm
+                part = term(value, np.float64(others[other]))
+                total[other] += arithmetic.share_power(part, largest[other], norm)
         for other in range(count):
             is_scaled = 0 < largest[other] < np.inf
             total[other] = largest[other] * (total[other] ** (1 / norm) if is_scaled else 1.0)
@@ -63,33 +58,45 @@ def _add_up(x: np.ndarray, columns: np.ndarray, norm: float, totals: np.ndarray)
 def finished(
     terms: Terms, totals: np.ndarray, divisors: np.ndarray | None, width: int
 ) -> np.ndarray:
-    """Distances from the sums of their terms."""
+    """Distances from the sums of their terms, which they overwrite."""
     with np.errstate(all="ignore"):
         if divisors is not None:
-            return np.where(totals == 0, 0, totals / divisors)
-        return (
-            np.sqrt(np.maximum(totals, 0)) if terms.root else totals / (width if terms.mean else 1)
-        )
+            np.divide(totals, divisors, out=totals, where=totals != 0)
+        elif terms.root:
+            np.sqrt(np.maximum(totals, 0, out=totals), out=totals)
+        elif terms.mean:
+            totals /= width
+    return totals
+
+
+@compiled
+def _turn(values: np.ndarray, columns: np.ndarray) -> None:
+    for column in range(len(columns)):
+        for row in range(len(values)):
+            columns[column, row] = values[row, column]
 
 
 def sum_terms(rows: Rows, others: Rows, terms: Terms) -> np.ndarray:
     (count, width), length = rows.values.shape, len(others.values)
     out = np.empty((count, length), rows.precision.dtype)
+    most_others = min(length, TILE_OTHERS)
+    turned = one_a_thread(lambda: np.empty(width * most_others, out.dtype))
+    sums = one_a_thread(lambda: np.empty((2, min(count, TILE_ROWS) * most_others)))
 
     def measure(x_start: int, y_start: int) -> None:
         x = rows.values[x_start : x_start + TILE_ROWS]
-        columns = np.ascontiguousarray(others.values[y_start : y_start + TILE_OTHERS].T)
+        y = others.values[y_start : y_start + TILE_OTHERS]
+        part = out[x_start : x_start + TILE_ROWS, y_start : y_start + TILE_OTHERS]
+        _turn(y, columns := turned()[: y.size].reshape(width, -1))
 
-        def add_up(function: Callable[..., float]) -> np.ndarray:
-            with_term(_add_up, function)(
-                x, columns, terms.norm, totals := np.empty((len(x), columns.shape[1]))
-            )
+        def add_up(function: Callable[..., float], slot: int) -> np.ndarray:
+            totals = sums()[slot, : part.size].reshape(part.shape)
+            with_term(_add_up, function)(x, columns, terms.norm, totals)
             return totals
 
-        divisors = None if terms.divisor is None else add_up(terms.divisor)
+        divisors = None if terms.divisor is None else add_up(terms.divisor, 1)
         with np.errstate(over="ignore"):
-            part = out[x_start : x_start + TILE_ROWS, y_start : y_start + TILE_OTHERS]
-            part[...] = finished(terms, add_up(terms.term), divisors, width)
+            part[...] = finished(terms, add_up(terms.term, 0), divisors, width)
 
     tiles = [(x, y) for x in range(0, count, TILE_ROWS) for y in range(0, length, TILE_OTHERS)]
     side_by_side(measure, tiles)

@@ -1,5 +1,6 @@
 """The functions of `backend.terms`, with Triton's operations in place of NumPy's."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,10 +9,15 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from distgpu.backend.gpu.rows import INFINITY
 from distgpu.backend.precision import Precision
 from distgpu.backend.terms import Real, fingerprint, rebound
 
 MOST_SQUARED_DEGREE = tl.constexpr(1024)
+LIFT = tl.constexpr(2.0**24)
+"""It makes any positive float32 a normal one, and cancels in a ratio."""
+ROOT_HALF_BITS = tl.constexpr(int(np.float32(0.5**0.5).view(np.int32)))
+EXPONENT_BITS, LOG_OF_A_UNIT = tl.constexpr(-1 << 23), tl.constexpr(math.log(2) * 2.0**-23)
 
 
 # The interpreter replaces the names in `tl` while it runs, so they are looked up only then.
@@ -31,8 +37,28 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _log(x: tl.tensor) -> tl.tensor:
-    return tl.log(x)
+def _log_parts(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The lifted float32's exponent, left where it is in its bits, and the log of the rest."""
+    bits = (x * LIFT).to(tl.int32, bitcast=True)
+    exponent = (bits - ROOT_HALF_BITS) & EXPONENT_BITS
+    f = (bits - exponent).to(tl.float32, bitcast=True) - 1
+    # A minimax fit of log(1 + f), within 7e-9.
+    fit = tl.fma(tl.fma(tl.fma(f, 0.08733559, -0.14441857), f, 0.14979304), f, -0.16552338)
+    fit = tl.fma(tl.fma(tl.fma(fit, f, 0.19953611), f, -0.2500249), f, 0.33334225)
+    whole = tl.where(x > 0, exponent.to(tl.float32), -INFINITY)
+    return whole, tl.fma(tl.fma(fit, f, -0.49999982) * f, f, f)
+
+
+@triton.jit
+def _log_ratio(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Each side's part is taken before the two are broadcast, so once for many pairs."""
+    if x.dtype == tl.float64:
+        result = tl.log(x) - tl.log(y)
+    else:
+        x_whole, x_rest = _log_parts(x)
+        y_whole, y_rest = _log_parts(y)
+        result = tl.fma(x_whole - y_whole, LOG_OF_A_UNIT, x_rest - y_rest)
+    return result
 
 
 @triton.jit
@@ -72,7 +98,7 @@ _NAMES = {
     "absolute": _absolute,
     "where": _where,
     "exp": _exp,
-    "log": _log,
+    "log_ratio": _log_ratio,
     "power": _power,
     "tanh": _tanh,
 }
