@@ -1,67 +1,127 @@
 """Dense matrices of distances and Gram kernels, against SciPy and scikit-learn in float64."""
 
+from typing import NamedTuple
+
 import dask.array as da
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+import zarr
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
 from sklearn.metrics import pairwise_kernels as true_kernels
 from threadpoolctl import threadpool_limits
 
 from distgpu import pairwise_distances, pairwise_kernels
-from distgpu.backend.metrics import DISTANCES
-from tests.matrix_oracles import DISTRIBUTIONS, assert_true_distances
+from distgpu.backend.metrics import DISTANCES, GRAM_KERNELS
+from tests.conftest import needs_gpu
+from tests.matrix_oracles import (
+    DISTRIBUTIONS,
+    assert_kl_to_sixty_digits,
+    assert_true_distances,
+    nearly_equal_rows,
+    plain_kernels,
+)
 from tests.oracles import gaussian, store
 
 X = np.abs(gaussian(700, 19))
+TYPES = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int8, np.uint8]
 LAYOUTS = {
-    "plain": lambda rows: rows,
     "fortran": np.asfortranarray,
     "strided": lambda rows: np.repeat(rows, 2, axis=1)[:, ::2],
+    "backwards": lambda rows: rows[::-1].copy()[::-1],
     "read-only": lambda rows: np.broadcast_to(rows, rows.shape),
 }
 
 
 def drawn(seed, count, width, scale, offset, dtype, metric):
-    """With zeros, copies and rows that differ in one last bit."""
-    random = np.random.default_rng(seed)
-    rows = (random.standard_normal((count, width)) + offset) * (
-        random.random((count, width)) < 0.8 + offset
-    )
+    """With zeros, copies and rows that differ in one last bit. A narrow type goes less far."""
+    random, shape, size = np.random.default_rng(seed), (count, width), np.dtype(dtype).itemsize
+    offset = min(offset, {1: 3, 2: 100}.get(size, np.inf))
+    rows = (random.standard_normal(shape) + offset) * (random.random(shape) < 0.8 + offset)
     if metric in DISTRIBUTIONS:
         rows = np.abs(rows)
         rows[:, 0] += 1
-    if np.dtype(dtype).itemsize == 1:
-        return np.abs(rows * 20).clip(0, 127).astype(dtype)
-    rows = (rows * (scale if np.dtype(dtype).itemsize > 2 else 1)).astype(dtype)
-    rows[1::3] = rows[0]
-    if dtype is not ml_dtypes.bfloat16:
-        rows[2::4] = rows[0]
-        rows[2::4, 0] = np.nextafter(rows[0, 0], dtype(np.inf)) if rows[0, 0] else 0
+    if size == 1:
+        return (rows * 40).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    rows = (rows * (np.clip(scale, 1e-4, 100) if dtype is np.float16 else scale)).astype(dtype)
+    rows[1::3] = rows[2::4] = rows[0]
+    if rows[0, 0]:
+        rows.view(f"u{size}")[2::4, 0] += 1
     return rows
 
 
+class Draw(NamedTuple):
+    seed: int
+    counts: tuple[int, int]
+    width: int
+    scale: float
+    offset: float
+    p: float
+
+    def sides(self, dtype, metric):
+        seed, counts, width, scale, offset, _ = self
+        return np.split(drawn(seed, sum(counts), width, scale, offset, dtype, metric), counts[:1])
+
+
+def over_draws(test):
+    """Both ends of the scales, with and without an offset, whatever else is drawn."""
+    draws = st.builds(
+        Draw,
+        seed=st.integers(0, 2**32),
+        counts=st.tuples(st.integers(1, 30), st.integers(1, 30)),
+        width=st.sampled_from([1, 7, 200]),
+        scale=st.integers(-12, 12).map(lambda power: 10.0**power),
+        offset=st.sampled_from([0, 1e3, 1e6]),
+        p=st.sampled_from([0.5, 1, 2, 3, 7.5, np.inf]),
+    )
+    for scale, offset, p in (1e-12, 0, 7.5), (1e-12, 1e6, 1), (1e12, 0, 0.5), (1e12, 1e3, 3):
+        test = example(draw=Draw(0, (6, 9), 19, scale, offset, p))(test)
+    return settings(max_examples=8)(given(draw=draws)(test))
+
+
+def in_every_layout(function, rows, others, *options):
+    found = function(rows, others, *options)
+    for layout in LAYOUTS.values():
+        assert_array_equal(function(layout(rows), layout(others), *options), found, strict=True)
+    return found
+
+
 @pytest.mark.parametrize("metric", DISTANCES)
-@settings(max_examples=25)
-@given(
-    seed=st.integers(0, 2**32),
-    counts=st.tuples(st.integers(1, 30), st.integers(1, 30)),
-    width=st.sampled_from([1, 7, 200]),
-    scale=st.sampled_from([1e-12, 1e-4, 1, 1e12]),
-    offset=st.sampled_from([0, 1e3]),
-    dtype=st.sampled_from(
-        [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int8, np.uint8]
-    ),
-    layout=st.sampled_from(list(LAYOUTS.values())),
-    p=st.sampled_from([0.5, 1, 2, 3, 7.5, np.inf]),
-)
-def test_each_metric(backend, metric, seed, counts, width, scale, offset, dtype, layout, p):
-    both = drawn(seed, sum(counts), width, scale, offset, dtype, metric)
-    rows, others = both[: counts[0]], both[counts[0] :]
-    found = pairwise_distances(layout(rows), layout(others), metric, p)
-    assert_true_distances(found, rows, others, metric, p)
+@over_draws
+def test_each_metric(backend, metric, draw):
+    for dtype in TYPES:
+        rows, others = draw.sides(dtype, metric)
+        found = in_every_layout(pairwise_distances, rows, others, metric, draw.p)
+        assert_true_distances(found, rows, others, metric, draw.p)
+
+
+@pytest.mark.parametrize("metric", GRAM_KERNELS)
+@over_draws
+def test_each_gram_kernel(backend, metric, draw):
+    """An entry may be off by what its sum's bound makes of it, and by the finish's rounding."""
+    for dtype in TYPES:
+        rows, others = draw.sides(dtype, metric)
+        x, y, is_wide = rows.astype(float), others.astype(float), dtype is np.float64
+        if metric == "rbf":
+            sums = sizes = cdist(x, y, "sqeuclidean")
+        else:
+            sums, sizes = x @ y.T, abs(x) @ abs(y.T)
+        gamma = 1 / (sizes.max() or 1)
+        finish = {
+            "linear": lambda sums: sums,
+            "poly": lambda sums, gamma=gamma: (gamma * sums + 2) ** 3,
+            "rbf": lambda sums, gamma=gamma: np.exp(-gamma * sums),
+            "sigmoid": lambda sums, gamma=gamma: np.tanh(gamma * sums + 2),
+        }[metric]
+        found = in_every_layout(pairwise_kernels, rows, others, metric, gamma, 3, 2)
+        bound = 1e-9 if is_wide else 1e-4 if metric == "rbf" else 1e-6
+        expected = finish(sums)
+        allowed = abs(finish(sums + bound * sizes) - expected)
+        assert found.dtype == (np.float64 if is_wide else np.float32)
+        assert (abs(found - expected) <= allowed + 4 * np.spacing(abs(found))).all()
 
 
 @pytest.mark.parametrize("metric", sorted(set(DISTANCES) - {"inner_product", "russellrao"}))
@@ -83,6 +143,34 @@ def test_small_distinct_rows(backend, value, dtype):
 def test_close_wide_rows(backend):
     rows = np.repeat(np.float32([[1.0], [1.001]]), 1000, axis=1)
     assert pairwise_distances(rows)[0, 1] == pytest.approx(0.031624254, rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_rows_that_differ_in_their_last_bit(backend, dtype):
+    rows = X[:20].astype(dtype)
+    others = rows.copy()
+    others[:, 3] = np.nextafter(rows[:, 3], dtype(np.inf))
+    gaps = others[:, 3].astype(float) - rows[:, 3]
+    assert_allclose(pairwise_distances(rows, others).diagonal(), gaps, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("width", [2, 300])
+def test_kl_between_nearly_equal_rows(backend, width, dtype):
+    rows, others = nearly_equal_rows(width, dtype)
+    assert_kl_to_sixty_digits(pairwise_distances(rows, others, "kl_divergence"), rows, others)
+
+
+@needs_gpu
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+def test_more_values_than_int32_counts(metric):
+    import cupy as cp
+
+    last, others = gaussian(50, 256, np.float16), gaussian(4, 256, np.float16, seed=1)
+    rows = cp.zeros((12_500_000, 256), np.float16)
+    rows[-50:] = cp.asarray(last)
+    found = pairwise_distances(rows, others, metric)[-50:].get()
+    assert_true_distances(found, last, others, metric)
 
 
 def test_large_float16_rows(backend):
@@ -137,8 +225,31 @@ def test_gram_kernels_are_as_close_as_a_plain_product(backend, metric, options, 
     if dtype is np.float64:
         assert_allclose(found, expected, rtol=1e-9, atol=1e-12 * abs(expected).max())
     else:
-        plain = true_kernels(rows, others, metric, **options)
-        assert abs(found - expected).mean() <= 1.5 * abs(plain - expected).mean()
+        plain = plain_kernels(rows, others, metric, **options)
+        assert plain.dtype == np.float32
+        # A GPU rounds as often as the plain product does, so either may be the closer.
+        leeway = 1.5 if backend == "gpu" else 1
+        assert abs(found - expected).mean() <= leeway * abs(plain - expected).mean()
+
+
+@pytest.mark.parametrize(
+    ("metric", "options"),
+    [
+        ("sigmoid", {"coef0": 0}),
+        ("rbf", {}),
+        *(("poly", {"coef0": 0, "degree": degree}) for degree in (0, 1, 2.5, 7, 15, 16, 17)),
+    ],
+)
+def test_finishes_from_underflow_to_overflow(backend, metric, options):
+    sizes = np.concatenate([[0], np.geomspace(1e-150, 1e150, 99), np.linspace(0, 28, 400)])
+    values, other = (
+        np.concatenate([sizes, -sizes])[:, None],
+        np.full((1, 1), metric != "rbf", float),
+    )
+    with np.errstate(all="ignore"):
+        expected = plain_kernels(values, other, metric, **options)
+    found = pairwise_kernels(values, other, metric, **options)
+    assert_allclose(found, expected, rtol=1e-9, atol=np.finfo(float).tiny)
 
 
 def test_tanh_is_sigmoid(backend):
@@ -162,10 +273,48 @@ def test_no_cut_of_the_rows_changes_a_bit(backend, metric, dtype, monkeypatch, t
         assert_array_equal(found, expected, strict=True)
 
 
+@pytest.mark.parametrize("length", [1600, 70_000])
+@pytest.mark.parametrize("metric", ["cosine", "inner_product", "braycurtis"])
+def test_many_tiles(backend, metric, length):
+    rows, others = gaussian(300 if length < 2000 else 50, 9, float), gaussian(length, 9, float, 1)
+    rows[-1], others[-2] = others[-1], 0
+    found = pairwise_distances(rows, others, metric)
+    assert_true_distances(found, rows, others, metric)
+    with threadpool_limits(1):
+        assert_array_equal(pairwise_distances(rows[7:], others, metric), found[7:])
+
+
+def test_empty_unknown_and_column_chunks(backend):
+    whole = da.from_array(X[:20], (7, -1))
+    for lazy in (
+        da.from_array(X[:10], ((0, 5, 5), -1)),
+        whole[da.arange(20, chunks=7) < 10],
+        da.from_array(X[:10], (-1, 4)),
+    ):
+        assert_array_equal(pairwise_distances(lazy), pairwise_distances(X[:10]), strict=True)
+
+
+def test_a_missing_chunk_is_named(tmp_path):
+    zarr.create_array(tmp_path / "x", data=X, chunks=(100, 19))
+    (tmp_path / "x/c/3/0").unlink()
+    with pytest.raises(ValueError, match=r"c/3/0.*missing_chunks"):
+        np.asarray(pairwise_distances(tmp_path / "x", X[:5]))
+
+
+def test_a_late_nan_is_named_and_nothing_is_written(backend, monkeypatch, tmp_path):
+    monkeypatch.setattr("distgpu.runtime.memory.CHUNK_BYTES", 5 * 4 << 15)
+    rows = np.ones((80_000, 2), np.float32)
+    rows[70_001, 1] = np.nan
+    zarr.create_array(tmp_path / "bad", data=rows)
+    with pytest.raises(ValueError, match=r"NaN or infinity in row 70,?001 \(.*bad"):
+        pairwise_distances(tmp_path / "bad", rows[:5], out=tmp_path / "matrix")
+    assert [path.name for path in tmp_path.iterdir()] == ["bad"]
+
+
 def test_workers_write_a_matrix(client, monkeypatch, tmp_path):
     monkeypatch.setattr("distgpu.runtime.memory.CHUNK_BYTES", 700 * 4 * 64)
     expected = pairwise_distances(X, metric="manhattan")
-    for rows in X, store(tmp_path / "x", X):
+    for rows in X, store(tmp_path / "x", X), da.from_array(X, (350, -1)):
         assert_array_equal(pairwise_distances(rows, metric="l1", out=tmp_path / "d"), expected)
 
 

@@ -9,7 +9,13 @@ from sklearn.metrics import pairwise_kernels
 
 import distgpu
 from distgpu.backend.metrics import DISTANCES
-from tests.matrix_oracles import DISTRIBUTIONS, assert_true_distances, true_distances
+from tests.matrix_oracles import (
+    DISTRIBUTIONS,
+    assert_kl_to_sixty_digits,
+    assert_true_distances,
+    nearly_equal_rows,
+    true_distances,
+)
 
 PRODUCTS = ("euclidean", "sqeuclidean", "cosine", "inner_product")
 
@@ -63,6 +69,18 @@ def test_every_metric(metric, dtype):
     found = check(X, X[:5], metric, p=3)
     if metric not in ("inner_product", "russellrao"):
         assert not found.diagonal().any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_kl_between_nearly_equal_rows(dtype):
+    X, Y = nearly_equal_rows(20, dtype)
+    assert_kl_to_sixty_digits(distgpu.pairwise_distances(X, Y, "kl_divergence"), X, Y)
+
+
+@pytest.mark.parametrize("metric", ["kl_divergence", "jensenshannon"])
+def test_shares_down_to_the_least_float32(metric):
+    X = np.float32([[0.5, 0.5, 2.0**-149], [0.75, 2.0**-130, 0.25], [0.5, 0.5, 0]])
+    check(X, X, metric)
 
 
 @pytest.mark.parametrize(("metric", "width"), [("sqeuclidean", 40), ("manhattan", 3)])
