@@ -1,21 +1,28 @@
-"""The CPU backend beside faiss-cpu on Fashion-MNIST: `python -m benchmarks.cpu`."""
+"""The CPU backend beside Faiss, scikit-learn and SciPy: `python -m benchmarks.cpu`."""
 
 import argparse
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import dask.config
 import faiss
 import numpy as np
 from dask.system import CPU_COUNT
+from scipy.spatial.distance import cdist
+from scipy.special import rel_entr
+from sklearn import metrics
 from threadpoolctl import threadpool_limits
 
 import distgpu
+from distgpu.backend.metrics import DISTANCES, GRAM_KERNELS, Terms, View
 from workflows.prepare_data import load_fashion_mnist
 
 ROUNDS = 20
 MOST_INERTIA_A_ROW = 1.320e6
+PRODUCT_ROWS, TERM_ROWS = 4000, 500
+MINKOWSKI_ORDER = 3
 
 
 def our_kmeans(rows: np.ndarray, first: np.ndarray) -> float:
@@ -79,6 +86,60 @@ def compare_knn(rows: np.ndarray, repeats: int) -> None:
         print(f"| k = {k} | {ours:.2f} s | {theirs:.2f} s | {theirs / ours:.1f} | {shared:.5f} |")
 
 
+def peer_for(metric: str) -> tuple[str, Callable[[np.ndarray, np.ndarray], np.ndarray]]:
+    """scikit-learn for what is a matrix product, and SciPy for the rest."""
+
+    def shares(rows: np.ndarray) -> np.ndarray:
+        return rows / rows.sum(axis=1, keepdims=True)
+
+    def hellinger(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return metrics.euclidean_distances(np.sqrt(shares(x) / 2), np.sqrt(shares(y) / 2))
+
+    def correlation(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        centred = (rows - rows.mean(axis=1, keepdims=True) for rows in (x, y))
+        return metrics.pairwise.cosine_distances(*centred)
+
+    def kl_divergence(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        y = shares(y)
+        return np.stack([rel_entr(row, y).sum(axis=1) for row in shares(x)])
+
+    products = {name: partial(metrics.pairwise_kernels, metric=name) for name in GRAM_KERNELS} | {
+        "euclidean": metrics.euclidean_distances,
+        "sqeuclidean": partial(metrics.euclidean_distances, squared=True),
+        "cosine": metrics.pairwise.cosine_distances,
+        "inner_product": metrics.pairwise.linear_kernel,
+        "correlation": correlation,
+        "hellinger": hellinger,
+    }
+    if metric in products:
+        return "scikit-learn", products[metric]
+    if metric == "kl_divergence":
+        return "SciPy", kl_divergence
+    if DISTANCES[metric].view is View.NONZERO:
+        return "SciPy", lambda x, y: cdist(x != 0, y != 0, metric)
+    options = {"p": MINKOWSKI_ORDER} if metric == "minkowski" else {}
+    return "SciPy", partial(cdist, metric=metric.replace("manhattan", "cityblock"), **options)
+
+
+def compare_matrices(rows: np.ndarray, repeats: int) -> None:
+    print("\n| Matrix | Rows a side | distgpu | Peer | Peer's time | Speed-up |")
+    print("|---|---|---|---|---|---|")
+    for metric in [*DISTANCES, *GRAM_KERNELS]:
+        if metric in GRAM_KERNELS:
+            count, call = PRODUCT_ROWS, partial(distgpu.pairwise_kernels, metric=metric)
+        else:
+            count = TERM_ROWS if isinstance(DISTANCES[metric].measure, Terms) else PRODUCT_ROWS
+            call = partial(distgpu.pairwise_distances, metric=metric, p=MINKOWSKI_ORDER)
+        (name, peer), x, y = peer_for(metric), rows[:count] / 255, rows[-count:] / 255
+        call(x[:9], y[:9])  # compiles the loops
+        ours, theirs = (best_of(repeats, function, x, y)[0] for function in (call, peer))
+        print(
+            f"| {metric} | {count:,} | {ours:.3f} s | {name} | {theirs:.3f} s "
+            f"| {theirs / ours:.1f} |",
+            flush=True,
+        )
+
+
 def show_quality(rows: np.ndarray) -> None:
     print(f"\nInertia a row with k = 100 and the defaults, at most {MOST_INERTIA_A_ROW:,.0f}:")
     for seed in range(5):
@@ -96,6 +157,7 @@ def main() -> None:
     with threadpool_limits(options.threads), dask.config.set({"distgpu.backend": "cpu"}):
         compare(rows, options.repeats)
         compare_knn(rows, options.repeats)
+        compare_matrices(rows, options.repeats)
         show_quality(rows)
 
 
