@@ -42,6 +42,8 @@ class Terms(NamedTuple):
     """The result is the sum's square root, or 0 if rounding made the sum negative."""
     norm: float = 1.0
     """With p, the result is the p-th root of the sum of p-th powers. Infinity gives the largest."""
+    of_sets: bool = False
+    """Every value is 0 or 1, so a product can count the columns of each kind."""
 
 
 class View(Enum):
@@ -75,9 +77,9 @@ DISTANCES = {
     "jensenshannon": Distance(Terms(terms.entropy_to_mean, root=True), View.SHARES),
     "kl_divergence": Distance(Terms(terms.relative_entropy), View.SHARES),
     "hamming": Distance(Terms(terms.differ, mean=True)),
-    "russellrao": Distance(Terms(terms.not_both, mean=True), View.NONZERO),
-    "jaccard": Distance(Terms(terms.gap, divisor=terms.either), View.NONZERO),
-    "dice": Distance(Terms(terms.gap, divisor=terms.span), View.NONZERO),
+    "russellrao": Distance(Terms(terms.not_both, mean=True, of_sets=True), View.NONZERO),
+    "jaccard": Distance(Terms(terms.gap, divisor=terms.either, of_sets=True), View.NONZERO),
+    "dice": Distance(Terms(terms.gap, divisor=terms.span, of_sets=True), View.NONZERO),
 }
 ALIASES = {"l1": "manhattan", "cityblock": "manhattan", "l2": "euclidean"}
 

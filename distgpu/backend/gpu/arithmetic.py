@@ -10,10 +10,15 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from distgpu.backend.gpu.rows import INFINITY
 from distgpu.backend.precision import Precision
 from distgpu.backend.terms import Real, fingerprint, rebound
 
 MOST_SQUARED_DEGREE, LOG2_E = tl.constexpr(1024), tl.constexpr(math.log2(math.e))
+LIFT = tl.constexpr(2.0**24)
+"""It makes any positive float32 a normal one, and cancels in a ratio."""
+ROOT_HALF_BITS = tl.constexpr(int(np.float32(0.5**0.5).view(np.int32)))
+EXPONENT_BITS, LOG_OF_A_UNIT = tl.constexpr(-1 << 23), tl.constexpr(math.log(2) * 2.0**-23)
 
 
 # The interpreter replaces the names in `tl` while it runs, so they are looked up only then.
@@ -33,8 +38,28 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _log(x: tl.tensor) -> tl.tensor:
-    return tl.log(x)
+def _log_parts(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The lifted float32's exponent, left where it is in its bits, and the log of the rest."""
+    bits = (x * LIFT).to(tl.int32, bitcast=True)
+    exponent = (bits - ROOT_HALF_BITS) & EXPONENT_BITS
+    f = (bits - exponent).to(tl.float32, bitcast=True) - 1
+    # A minimax fit of log(1 + f), within 7e-9.
+    fit = tl.fma(tl.fma(tl.fma(f, 0.08733559, -0.14441857), f, 0.14979304), f, -0.16552338)
+    fit = tl.fma(tl.fma(tl.fma(fit, f, 0.19953611), f, -0.2500249), f, 0.33334225)
+    whole = tl.where(x > 0, exponent.to(tl.float32), -INFINITY)
+    return whole, tl.fma(tl.fma(fit, f, -0.49999982) * f, f, f)
+
+
+@triton.jit
+def _log_ratio(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Each side's part is taken before the two are broadcast, so once for many pairs."""
+    if x.dtype == tl.float64:
+        result = tl.log(x) - tl.log(y)
+    else:
+        x_whole, x_rest = _log_parts(x)
+        y_whole, y_rest = _log_parts(y)
+        result = tl.fma(x_whole - y_whole, LOG_OF_A_UNIT, x_rest - y_rest)
+    return result
 
 
 @triton.jit
@@ -55,6 +80,16 @@ def positive_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def share_power(share: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """For a sum whose root is taken, which undoes what a card's rough logarithm costs."""
+    if share.dtype == tl.float64:
+        result = positive_power(share, exponent)
+    else:
+        result = tl.exp2(libdevice.fast_log2f(share) * exponent)
+    return result
+
+
+@triton.jit
 def _power(base: tl.tensor, degree: tl.tensor) -> tl.tensor:
     """For one degree, of 0 or more. Squaring is faster than a logarithm, and loses less."""
     is_whole = tl.floor(degree) == degree
@@ -72,7 +107,7 @@ def _power(base: tl.tensor, degree: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0, where the exponentials cancel, it is a Pade approximant. The library's branches."""
+    """Near 0, where the exponentials cancel, it is a Pade approximant. It has no branch."""
     is_large = tl.abs(x) >= (0.125 if x.dtype == tl.float64 else 0.5)
     square, decay = x * x, tl.exp2(tl.minimum(x * (-2 * LOG2_E), 100.0))
     above = tl.where(is_large, 1 - decay, x * tl.fma(square + 105, square, 945.0))
@@ -86,7 +121,7 @@ _NAMES = {
     "absolute": _absolute,
     "where": _where,
     "exp": _exp,
-    "log": _log,
+    "log_ratio": _log_ratio,
     "power": _power,
     "tanh": _tanh,
 }

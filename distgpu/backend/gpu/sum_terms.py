@@ -7,10 +7,11 @@ import cupy as cp
 import triton
 import triton.language as tl
 
-from distgpu.backend.gpu.arithmetic import as_bits, from_bits, jitted, positive_power
+from distgpu.backend.gpu.arithmetic import as_bits, from_bits, jitted, positive_power, share_power
 from distgpu.backend.gpu.device import current_card
 from distgpu.backend.gpu.ending import LARGEST_ORDER, finished
 from distgpu.backend.gpu.launch import WARP, Kernel, ceil_div
+from distgpu.backend.gpu.overlaps import from_overlaps
 from distgpu.backend.gpu.rows import INFINITY, tile_slots
 from distgpu.backend.gpu.tiles import HOPPER
 from distgpu.backend.metrics import Terms
@@ -18,8 +19,7 @@ from distgpu.backend.precision import FLOAT32
 from distgpu.backend.protocol import Array, Rows
 from distgpu.backend.terms import entropy_to_mean, relative_entropy, relative_gap
 
-SIDE = tl.constexpr(16)
-"""A program's threads form a square with this side."""
+THREADS = tl.constexpr(256)
 RUN = tl.constexpr(16)
 """So many terms are added plainly, and the sums of such runs with compensation."""
 TURNED_COLUMNS = tl.constexpr(32)
@@ -32,12 +32,20 @@ class Patch:
     rows: int
     others: int
     unrolled: int
+    down: int = 16
+    """A program's threads form a rectangle of this height."""
+
+    @property
+    def across(self) -> int:
+        return THREADS.value // self.down
 
 
-_HOPPER, _SAFE, _COSTLY = Patch(8, 4, 4), Patch(4, 4, 4), Patch(4, 2, 1)
+_HOPPER, _SAFE, _COSTLY = Patch(8, 4, 8), Patch(4, 4, 4), Patch(4, 4, 1)
 _COSTLY_TERMS = (entropy_to_mean, relative_entropy, relative_gap)
 """With these, loads are a small part of the work, and a large patch only compiles slowly."""
-MOST_PADDING = SIDE.value * _HOPPER.rows
+_LOW, _NARROW, THIN = Patch(4, 1, 4, down=1), Patch(1, 4, 4, down=THREADS.value), 24
+"""For a matrix with so few rows or columns that a square tile would be mostly padding."""
+MOST_PADDING = THREADS.value
 
 
 @Kernel
@@ -82,7 +90,7 @@ def _add_up(
             if ROOT:  # which would magnify what a card's division leaves of equal values' term
                 terms = tl.where(x_values == y_values, 0.0, terms)
             if inverses is not None:
-                terms = positive_power(tl.minimum(terms * inverses, 1.0), order)
+                terms = share_power(tl.minimum(terms * inverses, 1.0), order)
             run += terms
         sums = totals + run
         # What this addition lost starts the next run.
@@ -109,15 +117,18 @@ def _sum_terms(
 ) -> None:
     """Triton deals a tile's last two axes to threads, so the first two are each thread's patch."""
     REAL: tl.constexpr = out.dtype.element_ty
-    ROWS: tl.constexpr = SIDE * PATCH.rows
-    OTHERS: tl.constexpr = SIDE * PATCH.others
+    ROWS: tl.constexpr = PATCH.down * PATCH.rows
+    OTHERS: tl.constexpr = PATCH.across * PATCH.others
     across = tl.cdiv(length, OTHERS)
     x_first, y_first = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * OTHERS
-    threads = tl.arange(0, SIDE)
-    i = tl.arange(0, PATCH.rows)[:, None, None, None] * SIDE + threads[None, None, :, None]
-    j = tl.arange(0, PATCH.others)[None, :, None, None] * SIDE + threads[None, None, None, :]
+    x_threads, y_threads = tl.arange(0, PATCH.down), tl.arange(0, PATCH.across)
+    i = tl.arange(0, PATCH.rows)[:, None, None, None] * PATCH.down + x_threads[None, None, :, None]
+    j = (
+        tl.arange(0, PATCH.others)[None, :, None, None] * PATCH.across
+        + y_threads[None, None, None, :]
+    )
     x, y, width = x + x_first * width + i, y + y_first * width + j, width.to(tl.int32)
-    zeros = tl.full((PATCH.rows, PATCH.others, SIDE, SIDE), 0, REAL)
+    zeros = tl.full((PATCH.rows, PATCH.others, PATCH.down, PATCH.across), 0, REAL)
 
     if LARGEST:
         result = zeros
@@ -152,11 +163,15 @@ def _panels(rows: Rows, tile_rows: int) -> Array:
 def sum_terms(rows: Rows, others: Rows, terms: Terms) -> Array:
     (count, width), length, precision = rows.values.shape, len(others.values), rows.precision
     has_powers = terms.norm not in (1, math.inf)
-    if has_powers or terms.term in _COSTLY_TERMS or precision != FLOAT32:
+    if terms.of_sets:
+        return from_overlaps(rows, others, terms)
+    if min(count, length) <= THIN:
+        patch = _LOW if count < length else _NARROW
+    elif has_powers or terms.term in _COSTLY_TERMS or precision != FLOAT32:
         patch = _COSTLY
     else:
         patch = _HOPPER if current_card().architecture == HOPPER else _SAFE
-    x, y = _panels(rows, SIDE.value * patch.rows), _panels(others, SIDE.value * patch.others)
+    x, y = _panels(rows, patch.down * patch.rows), _panels(others, patch.across * patch.others)
     out = cp.empty((count, length), precision.dtype)
     _sum_terms(
         len(x) * len(y),
@@ -168,6 +183,6 @@ def sum_terms(rows: Rows, others: Rows, terms: Terms) -> Array:
         MEAN=terms.mean,
         ROOT=terms.root,
         PATCH=patch,
-        num_warps=SIDE.value**2 // WARP,
+        num_warps=THREADS.value // WARP,
     )
     return out
