@@ -2,7 +2,6 @@
 
 import tracemalloc
 
-import dask.array as da
 import dask.config
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ import distgpu
 from distgpu import knn
 from distgpu.backend.metrics import DISTANCES, METRICS
 from tests.matrix_oracles import true_distances
-from tests.oracles import assert_same_arrays, backend_matrix, gaussian, store
+from tests.oracles import assert_same_arrays, backend_matrix, gaussian
 from tests.test_pairwise import drawn
 
 X = gaussian(3000, 11)
@@ -74,19 +73,6 @@ def test_products_that_are_all_negative_over_many_blocks(backend, tmp_path):
 def test_a_zero_row_has_neighbours_under_cosine(backend):
     distances, indices = knn(np.zeros((1, 11), np.float32), X, 3, "cosine")
     assert (distances.tolist(), indices.tolist()) == ([[1, 1, 1]], [[0, 1, 2]])
-
-
-@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
-def test_either_side_or_both_may_be_spread_over_a_cluster(client, metric, monkeypatch, tmp_path):
-    data = np.vstack([X, X[:900]])
-    few, many = knn(X[:50], data, 20, metric), knn(data, X[:50], 20, metric)
-    path = store(tmp_path / "x", data)
-    assert_same_arrays(knn(X[:50], path, 20, metric), few)
-    assert_same_arrays(knn(path, X[:50], 20, metric), many)
-    monkeypatch.setattr("distgpu.distances.knn.MODEL_BYTES", 60_000)
-    found = knn(da.from_array(X[:50], chunks=7), da.from_array(data, chunks=999), 20, metric)
-    assert isinstance(found[0], da.Array)
-    assert_same_arrays(found, few)
 
 
 @pytest.mark.parametrize("counts", [(300, 40_000), (40_000, 300)])

@@ -1,57 +1,46 @@
-"""Exact k nearest rows. The smaller side goes to every worker, and the other one streams."""
+"""Exact k nearest rows. Short data goes to every worker, and longer data is spread over them."""
 
 import math
+import os
+from contextlib import nullcontext
 from functools import partial
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from distgpu.backend.arrays import to_host
-from distgpu.backend.metrics import EUCLIDEAN, Metric, View
+from distgpu.backend.metrics import EUCLIDEAN, View
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array
-from distgpu.backend.selection import PAIR_BYTES, Neighbours
+from distgpu.backend.selection import PAIR_BYTES
 from distgpu.distances import views
 from distgpu.distances.choices import distance_for
 from distgpu.distances.neighbours import Search
+from distgpu.distances.scan import Task, scan
+from distgpu.runtime.batches import BatchedJob
 from distgpu.runtime.block import Block
-from distgpu.runtime.inputs import Input, as_input, load, require_same_width
+from distgpu.runtime.inputs import Input, as_input, require_same_width
 from distgpu.runtime.job import Job, Work
-from distgpu.runtime.jobs import in_form_of, map_rows, run
-from distgpu.runtime.settings import memory_limit
-from distgpu.runtime.table import Table
+from distgpu.runtime.jobs import checkpoint_for, map_rows, map_rows_lazily
+from distgpu.runtime.results import save_arrays
+from distgpu.runtime.settings import memory_limit, snapshot_share
+
+Path: TypeAlias = str | os.PathLike[str] | None
 
 MODEL_BYTES, SEARCH_BYTES = 1 << 30, 1 << 29
 """The most that is sent to every worker, and that a search takes. A memory limit lowers both."""
-
-
-class _Task(NamedTuple):
-    search: Search
-    view: View
-
-    def viewed(self, block: Block) -> Array:
-        values, precision = block.rows.values, self.search.precision
-        return views.viewed(block.backend, values, self.view, precision, block.origin)
-
-    def whole(self, side: Input) -> Array:
-        return views.whole(side, self.view, self.search.precision)
-
-    def results(self, best: Neighbours) -> tuple[Array, Array]:
-        is_product = isinstance(measure := self.search.measure, Metric) and measure.product
-        return 0 - best.costs if is_product else best.costs, best.ids
-
-    def job(self, rows: Input, work: Work, merging_bytes: int) -> Job:
-        real = self.search.precision
-        copies = 2 + views.COPIES * (self.view is not View.AS_IS)
-        copies += math.ceil(merging_bytes / (rows.shape[1] * real.dtype.itemsize))
-        model_bytes = work.model_bytes + self.search.room
-        work = work._replace(model_bytes=model_bytes, method="within room", row_copies=copies)
-        return Job(rows, EUCLIDEAN, real, work)
+CHECK_BYTES = 1 << 27
+"""Looking for NaN takes no more, however long the block."""
 
 
 def knn(
-    queries: Any, data: Any, k: int, metric: str = "euclidean", p: float = 2
+    queries: Any,
+    data: Any,
+    k: int,
+    metric: str = "euclidean",
+    p: float = 2,
+    out: Path = None,
+    checkpoint: Path = None,
 ) -> tuple[Any, Any]:
     """Find the `k` nearest rows of `data` for each query, exactly: best first, then lowest index.
 
@@ -64,12 +53,17 @@ def knn(
         From 1 to m.
     metric, p
         As for `pairwise_distances`. With "inner_product", the largest products come first.
+    out : path or URL
+        Where to save the results, as the Zarr arrays `distances` and `indices` of one group.
+    checkpoint : path or URL
+        A folder from which a killed run goes on.
 
     Returns
     -------
     distances : float32 or float64 array of shape (n, k)
     indices : int64 array of shape (n, k)
-        NumPy for NumPy queries, CuPy for a device array, and Dask arrays for the rest.
+        NumPy for NumPy queries, CuPy for a device array, and Dask arrays for the rest or with
+        `out`.
 
     Examples
     --------
@@ -78,17 +72,37 @@ def knn(
     """
     asking, rows = as_input(queries, "queries"), as_input(data, "data")
     job, task = knn_job(asking, rows, k, metric, p)
-    if job.rows is asking:
-        return map_rows(job, partial(_answer_block, task), task.whole(rows))
-    found, batch = [], job.work.vectors
-    for start in range(0, asking.shape[0], batch):
-        found.append(run(job, _scan, task, task.whole(asking.part(range(start, start + batch))))[0])
-    distances, indices = Neighbours.stacked(np, found)
-    return in_form_of(asking, distances), in_form_of(asking, indices)
+    parameters = {"k": int(k), "metric": metric, "p": p}
+
+    def find(folder: Any, lazily: bool) -> tuple[Any, ...]:
+        sides = [(side.shape, side.dtype.name) for side in (asking, rows)] if folder else ()
+        kept = checkpoint_for(folder, job, parameters | {"sides": sides})
+        if job.rows is not asking:
+            return BatchedJob(job, partial(scan, task), asking, _result_types(task), kept).run(
+                lazily
+            )
+        answer: Any = partial(_answer_block, task)
+        if kept:
+            answer = partial(kept.remembering, answer, snapshot_share())
+        if lazily:
+            return map_rows_lazily(job, answer, task.whole(rows), always=True)
+        return map_rows(job, answer, task.whole(rows))
+
+    if out is None:
+        return find(checkpoint, lazily=False)
+    from distgpu.formats.location import Location
+    from distgpu.formats.saved import check_target
+    from distgpu.runtime.checkpoint import folder_beside
+
+    check_target(out)
+    target, needs_folder = Location.of(out), checkpoint is None and job.rows is not asking
+    with folder_beside(target) if needs_folder else nullcontext(checkpoint) as folder:
+        arrays = dict(zip(("distances", "indices"), find(folder, lazily=True), strict=True))
+        return save_arrays(target, "knn", parameters, arrays)
 
 
-def knn_job(queries: Input, data: Input, k: int, metric: str, p: float) -> tuple[Job, _Task]:
-    """A job over the queries if the data can be sent, else one over the data for each batch."""
+def knn_job(queries: Input, data: Input, k: int, metric: str, p: float) -> tuple[Job, Task]:
+    """A job over the queries if the data can be sent, else one over the data."""
     distance, precision = distance_for(metric, p), precision_for(queries.dtype, data.dtype)
     require_same_width(queries, data)
     (count, width), length = queries.shape, data.shape[0]
@@ -98,26 +112,32 @@ def knn_job(queries: Input, data: Input, k: int, metric: str, p: float) -> tuple
         )
     share, row_bytes = memory_limit() / 4, 3 * width * precision.dtype.itemsize
     room = min(SEARCH_BYTES, share, 2 * PAIR_BYTES * length * (count + width))
-    task = _Task(Search(distance.measure, int(k), precision, int(room)), distance.view)
+    task = Task(Search(distance.measure, int(k), precision, int(room)), distance.view)
     merging_bytes, sendable = 2 * PAIR_BYTES * int(k), min(MODEL_BYTES, share)
 
     if length < count and length * row_bytes <= sendable:
-        results = tuple(np.dtype((dtype, (k,))) for dtype in (precision.dtype, np.int64))
-        return task.job(queries, Work(length, results, length * row_bytes), merging_bytes), task
+        work = Work(length, _result_types(task), length * row_bytes)
+        return _job(task, queries, work, merging_bytes), task
     query_bytes = row_bytes + merging_bytes
     batch = min(count, math.ceil(sendable / query_bytes))
-    return task.job(data, Work(batch, (), batch * query_bytes), 0), task
+    work = Work(batch, (), batch * query_bytes, rounds=math.ceil(count / batch))
+    return _job(task, data, work, 0), task
 
 
-def _answer_block(task: _Task, block: Block, rows: Array) -> tuple[Array, Array]:
+def _answer_block(task: Task, block: Block, rows: Array) -> tuple[Array, Array]:
     return task.results(task.search.best(block.backend, task.viewed(block), rows))
 
 
-def _scan(table: Table, task: _Task, queries: Array) -> tuple[tuple[np.ndarray, ...], None]:
-    backend, search, queries = table.backend, task.search, load(queries, table.backend)
+def _job(task: Task, rows: Input, work: Work, merging_bytes: int) -> Job:
+    real, room = task.search.precision, task.search.room
+    copies = 2 * (room < CHECK_BYTES) if task.view is View.AS_IS else 2 + views.COPIES
+    copies += math.ceil(merging_bytes / (rows.shape[1] * real.dtype.itemsize))
+    work = work._replace(
+        model_bytes=work.model_bytes + room, method="within room", row_copies=copies
+    )
+    return Job(rows, EUCLIDEAN, real, work)
 
-    def in_block(block: Block) -> Neighbours:
-        return search.best(backend, queries, task.viewed(block), block.start)
 
-    best = table.fold(in_block, partial(search.merge, backend))
-    return tuple(map(to_host, task.results(best))), None
+def _result_types(task: Task) -> tuple[np.dtype, ...]:
+    search = task.search
+    return tuple(np.dtype((dtype, (search.k,))) for dtype in (search.precision.dtype, np.int64))

@@ -46,6 +46,12 @@ class Block:
     def __len__(self) -> int:
         return len(self.rows.values)
 
+    def part(self, own: range) -> "Block":
+        """A view of some of its rows, without their weights."""
+        rows = self.rows if len(own) == len(self) else self.rows.take(slice(own.start, own.stop))
+        origin = self.origin._replace(first_row=self.start + own.start)
+        return Block(self.backend, self.metric, origin, rows, None, None)
+
     def prepare(self, centres: Array) -> Rows:
         """Other vectors, seen as this block's rows are."""
         return self.backend.prepare(centres, self.metric, self.rows.precision)

@@ -3,17 +3,28 @@
 import hashlib
 import json
 import os
+import time
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
+from distgpu.backend.arrays import to_host
+from distgpu.backend.protocol import Array
 from distgpu.formats.location import Location
-from distgpu.formats.saved import check_target, read_result, remove_result, write_result
+from distgpu.formats.saved import (
+    check_target,
+    read_result,
+    remove_result,
+    remove_results,
+    write_result,
+)
+from distgpu.runtime.block import Block
+from distgpu.runtime.columns import RowFunction
 from distgpu.runtime.job import Job
-from distgpu.runtime.snapshots import Snapshot
+from distgpu.runtime.snapshots import Snapshot, keeping_seconds
 from distgpu.version import __version__
 
 KIND = "checkpoint"
@@ -41,7 +52,7 @@ class Checkpoint:
         except OSError as error:
             raise ValueError(f"Cannot write a checkpoint in {self._folder}: {error}") from None
 
-    def read(self, digest: int) -> Snapshot:
+    def read(self, digest: Any) -> Snapshot:
         for _ in range(READS):
             try:
                 return _read(self._place(digest))
@@ -53,7 +64,7 @@ class Checkpoint:
         warnings.warn(message, stacklevel=1)
         return {}
 
-    def write(self, digest: int, snapshot: Snapshot) -> None:
+    def write(self, digest: Any, snapshot: Snapshot) -> None:
         numbers = {
             loop: {field: value for field, value in fields.items() if not np.ndim(value)}
             for loop, fields in snapshot.items()
@@ -68,7 +79,30 @@ class Checkpoint:
         except (OSError, ValueError) as error:
             warnings.warn(f"Going on without a new checkpoint: {error}", stacklevel=1)
 
-    def _place(self, digest: int) -> Location:
+    def read_results(self, origin: Sequence[int]) -> list[np.ndarray]:
+        """Those of some rows, or none. `origin` has their numbers, and digests of their inputs."""
+        arrays = self.read(origin).get("results", {})
+        return [arrays[str(number)] for number in range(len(arrays))]
+
+    def write_results(self, origin: Sequence[int], arrays: Sequence[Array]) -> None:
+        self.write(origin, {"results": {str(n): to_host(array) for n, array in enumerate(arrays)}})
+
+    def remembering(
+        self, function: RowFunction, share: float, block: Block, model: Array
+    ) -> Sequence[Array]:
+        """`function(block, model)`, which is kept if that takes at most this share of its time."""
+        backend = block.backend
+        digests = (backend.digest(values, 0) for values in (block.rows.values, model))
+        origin = block.start, len(block), *digests
+        if kept := self.read_results(origin):
+            return list(map(backend.asarray, kept))
+        started, arrays = time.monotonic(), function(block, model)
+        backend.settle()
+        if (time.monotonic() - started) * share >= keeping_seconds(sum(a.nbytes for a in arrays)):
+            self.write_results(origin, arrays)
+        return arrays
+
+    def _place(self, digest: Any) -> Location:
         """Damage may leave files that no longer look like ours, and those are never replaced."""
         for number in range(PLACES):
             place = self._folder / _hash([self._job, digest, number])[:32]
@@ -76,6 +110,17 @@ class Checkpoint:
                 check_target(place.url, storage_options=place.options)
                 break
         return place
+
+
+@contextmanager
+def folder_beside(target: Location) -> Iterator[Location]:
+    """For the checkpoint of a job that has none, but whose results must wait somewhere."""
+    path, joint, outer = (target.url, "", "") if target.is_local else target.url.partition("::")
+    folder = Location(f"{path}.batches{joint}{outer}", target.options)
+    try:
+        yield folder
+    finally:
+        remove_results(folder.url, storage_options=folder.options)
 
 
 def _read(place: Location) -> Snapshot:

@@ -48,13 +48,13 @@ def run_on_cluster(
     client: Client, job: Job, keeper: JobKeeper, algorithm: Algorithm, args: tuple[Any, ...]
 ) -> tuple[Any, tuple[Any, ...]] | None:
     """The job's value and per-row results, or None if its rows had better stay here."""
-    with _coordinating(client, job) as coordinator:
+    with coordinating(client, job) as coordinator:
         return coordinator.run(keeper, (algorithm, *args))
 
 
 def map_on_cluster(client: Client, job: Job, function: RowFunction, model: Any) -> tuple[Any, ...]:
     """One pass has no snapshots, so a long one is made in legs, whose results Dask then holds."""
-    with _coordinating(client, job) as coordinator:
+    with coordinating(client, job) as coordinator:
         whole, legs, start = coordinator.job, [], 0
         while start < (n_rows := whole.rows.shape[0]):
             coordinator.job = whole.part(range(start, n_rows))
@@ -70,13 +70,13 @@ def map_on_cluster(client: Client, job: Job, function: RowFunction, model: Any) 
 
 
 def preview_on_cluster(client: Client, job: Job) -> dict[str, tuple[str, Plan]]:
-    with _coordinating(client, job) as coordinator:
+    with coordinating(client, job) as coordinator:
         shares = coordinator.place(takes_turns=False)
     return {worker: (share.device.name, share.plan) for worker, share in shares.items()}
 
 
 @contextmanager
-def _coordinating(client: Client, job: Job) -> Iterator["_Coordinator"]:
+def coordinating(client: Client, job: Job) -> Iterator["_Coordinator"]:
     with Watch(client) as watch:
         coordinator = _Coordinator(watch, job)
         try:
@@ -90,14 +90,14 @@ class _Coordinator:
         self._watch, self._roster = watch, Roster(watch)
         self.held: dict[str, Any] = {}
         """By an input's name, the Dask array whose chunks the workers fetch."""
-        weights = job.weights and self._for_workers(job.weights)
-        self.job = job._replace(rows=self._for_workers(job.rows), weights=weights)
+        weights = job.weights and self.for_workers(job.weights)
+        self.job = job._replace(rows=self.for_workers(job.rows), weights=weights)
         self._demand = Demand.of(self.job)
         self._awaited: set[str] | None = None
         """The workers whose answers a survey waits for: at first all, then the last ones used."""
         self._model_key = f"model-{uuid.uuid4().hex}"
 
-    def _for_workers(self, source: Input) -> Input:
+    def for_workers(self, source: Input) -> Input:
         source, self.held[source.name] = as_source(source.on_host(), self._watch.client)
         return source
 
@@ -174,6 +174,8 @@ class _Coordinator:
                             len(workers), ready - started, time.monotonic() - ready
                         )
                         attempt.answer(worker, None)
+                    case Question(worker, "ask", (method, args)):
+                        attempt.answer(worker, keeper.ask(method, *args))
                     case Question(worker, "failed", (error, is_full)):
                         # The error itself would make a cycle, which would hold the job's results.
                         raise _FullError(worker) if is_full else copy(error)

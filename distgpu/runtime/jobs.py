@@ -25,16 +25,20 @@ if TYPE_CHECKING:
 
 
 def run(
-    job: Job, algorithm: Algorithm, *args: Any, checkpoint: "Checkpoint | None" = None
+    job: Job,
+    algorithm: Algorithm,
+    *args: Any,
+    checkpoint: "Checkpoint | None" = None,
+    caller: Any = None,
 ) -> tuple[Any, tuple[Any, ...]]:
     """Call `algorithm(table, *args)`, and return its value and its per-row results."""
-    keeper = JobKeeper(job, checkpoint)
+    keeper = JobKeeper(job, checkpoint, caller)
     if client := _client_for(job):
         from distgpu.runtime.coordinator import run_on_cluster
 
         if done := run_on_cluster(client, job, keeper, algorithm, args):
             return done
-    job, backend = _readable(job), resolve_backend(backend_setting())
+    job, backend = readable(job), resolve_backend(backend_setting())
     if progress.listener.get():
         progress.report(progress.Placed(f"this process, {get_backend(backend).device_name()}"))
     outcome = run_alone(job, backend, memory_limit(), keeper, algorithm, *args)
@@ -98,7 +102,7 @@ def preview(job: Job) -> dict[str, tuple[str, Plan]]:
         if plans := preview_on_cluster(client, job):
             return plans
     backend = resolve_backend(backend_setting())
-    plan = plan_here(_readable(job), backend, memory_limit())
+    plan = plan_here(readable(job), backend, memory_limit())
     return {"this process": (get_backend(backend).device_name(), plan)}
 
 
@@ -107,7 +111,7 @@ def _client_for(job: Job) -> Any:
     return client if client and may_travel(job) else None
 
 
-def _readable(job: Job) -> Job:
+def readable(job: Job) -> Job:
     if not (is_dask(job.rows.data) or (job.weights and is_dask(job.weights.data))):
         return job
     from distgpu.runtime.dask_rows import as_source

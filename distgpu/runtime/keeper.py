@@ -1,7 +1,7 @@
 """What the calling process remembers of a job from one attempt to the next."""
 
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from distgpu.runtime import progress
 from distgpu.runtime.job import Job
@@ -25,8 +25,10 @@ class GaveUpError(RuntimeError):
 class JobKeeper:
     """Holds the latest snapshot, and with a checkpoint also stores it."""
 
-    def __init__(self, job: Job, checkpoint: "Checkpoint | None" = None) -> None:
-        self._rows, self._checkpoint = job.rows, checkpoint
+    def __init__(
+        self, job: Job, checkpoint: "Checkpoint | None" = None, caller: Any = None
+    ) -> None:
+        self._rows, self._checkpoint, self._caller = job.rows, checkpoint, caller
         self.checks_data = checkpoint is not None or job.is_lazy
         self._setbacks, self.last_setback = 0, ""
         self._digest: int | None = None
@@ -50,6 +52,9 @@ class JobKeeper:
         self._latest, self._setbacks = snapshot, 0
         if self._checkpoint and self._digest is not None:
             self._checkpoint.write(self._digest, snapshot)
+
+    def ask(self, method: str, *args: Any) -> Any:
+        return getattr(self._caller, method)(*args)
 
     def set_back(self, reason: str, counts: bool = True) -> None:
         """Note a failed attempt, and end the job if there have been too many that count."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import random
 import threading
 import time
 import traceback
@@ -13,13 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distributed import Worker, get_worker, secede
 from distributed.core import Status
-from distributed.worker import get_data_from_worker
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import pulse
 from distgpu.backend.select import get_backend
 from distgpu.runtime import dask_rows, progress, results
 from distgpu.runtime.alone import Outcome, attempt
+from distgpu.runtime.fetching import fetch_chunk
 from distgpu.runtime.inputs import Home
 from distgpu.runtime.job import Job
 from distgpu.runtime.memory import Plan
@@ -140,6 +139,9 @@ class Member:
     def keep(self, snapshot: Snapshot) -> None:
         self._ask("keep", snapshot)
 
+    def ask(self, method: str, *args: Any) -> Any:
+        return self._ask("ask", method, args)
+
     def _ask(self, *question: Any) -> Any:
         self._pulse()  # an error that comes from this worker's closing is not the job's
         self.questions.append(pack(question))
@@ -170,25 +172,7 @@ class Member:
         return self._wait_for((tag, sender))
 
     def _fetch(self, key: Any) -> Any:
-        async def fetch() -> Any:
-            while key not in self._worker.data:
-                holders = (await self._worker.scheduler.who_has(keys=[key]))[key]
-                if not holders:
-                    raise PeerLostError("a chunk of the input was lost")
-                holder = random.choice(holders)
-                try:
-                    async with asyncio.timeout(self._fetch_seconds):
-                        reply: Any = await get_data_from_worker(self._worker.rpc, [key], holder)
-                except TimeoutError:
-                    raise PeerLostError(
-                        f"worker {holder}, which holds a chunk of the input, did not answer"
-                    ) from None
-                if key in reply.get("data", ()):
-                    return reply["data"][key]
-                await asyncio.sleep(CHECK_SECONDS)  # the holder is busy, or has just passed it on
-            return self._worker.data[key]
-
-        return self._on_loop(fetch)
+        return self._on_loop(lambda: fetch_chunk(self._worker, key, self._fetch_seconds))
 
     def _on_loop(self, call: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         pending: Future[Any] = asyncio.run_coroutine_threadsafe(call(), self.desk.loop)

@@ -30,6 +30,7 @@ from distgpu.runtime.table import Table
 from distgpu.runtime.threads import worker_threads
 
 if TYPE_CHECKING:
+    from distgpu.formats.location import Location
     from distgpu.formats.saved import ResultWriter
 
 CHUNKS_A_WRITE = 8
@@ -74,7 +75,6 @@ def lazy_results(
     model_key: str = "",
 ) -> tuple[Any, ...]:
     """`function` of each row and the model. `held` has the rows, if Dask must bring them."""
-    import dask.array as da
     from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
     work = mapping_work(model, job.precision.dtype, job.work.results, job.work.method)
@@ -100,6 +100,15 @@ def lazy_results(
     pins = {"workers": workers, "allow_other_workers": True} if holders[0].worker else None
     layer = MaterializedLayer(tasks, annotations=pins)
     graph = HighLevelGraph.from_collections(name, layer, [] if held is None else [held])
+    return as_columns(graph, name, sizes, work.results, pins)
+
+
+def as_columns(
+    graph: Any, name: str, sizes: tuple[int, ...], results: Sequence[np.dtype], pins: Any = None
+) -> tuple[Any, ...]:
+    """A Dask array for each result, from a layer whose tasks give all of them for some rows."""
+    import dask.array as da
+    from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
     def column(number: int, dtype: np.dtype) -> Any:
         own, rest = f"{name}-{number}", [0] * dtype.ndim
@@ -109,7 +118,7 @@ def lazy_results(
         meta = np.empty((0, *rest), dtype.base)
         return da.Array(whole, own, (sizes, *zip(dtype.shape)), meta=meta)
 
-    return tuple(starmap(column, enumerate(work.results)))
+    return tuple(starmap(column, enumerate(results)))
 
 
 def preview_chunk(job: Job) -> dict[str, tuple[str, Plan]]:
@@ -200,6 +209,20 @@ def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
             watch.finish(watch.persist(stored), "a result")
     else:
         da.store(sources, targets, lock=False, scheduler="threads")
+
+
+def save_arrays(
+    target: "Location", kind: str, parameters: Mapping[str, Any], arrays: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """Returns the arrays as they are read from `target`."""
+    from distgpu.formats.saved import write_result
+
+    with write_result(target.url, kind, parameters, {}, storage_options=target.options) as writer:
+        write_arrays(writer, arrays)
+    try:
+        return tuple(Dataset(writer.saved.source(name)).to_dask() for name in arrays)
+    except (ValueError, FileNotFoundError):  # Another run is replacing it already.
+        return tuple(arrays.values())
 
 
 def _aligned(array: Any, stored_rows: int) -> Any:

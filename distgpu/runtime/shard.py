@@ -1,7 +1,7 @@
 """One worker's rows, as blocks that stay on its device or stream through it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from itertools import pairwise
@@ -45,13 +45,16 @@ class Shard:
         self.resident.clear()
         self._buffers.clear()
 
-    def blocks(self) -> Iterator[Block]:
-        """All the blocks in row order. The next streamed one arrives while this one is in use."""
+    def blocks(self, is_wanted: Callable[[range], bool] = bool) -> Iterator[Block]:
+        """The resident blocks and the wanted streamed ones, in row order.
+
+        The next streamed one arrives while this one is in use.
+        """
         go_on = pulse.get()
         for span in self.spans[len(self.resident) :]:
             if span.start < self.plan.resident_rows:
                 self.resident.append(self._block(span, self._rows.load(span), stays=True))
-        streamed = self.spans[len(self.resident) :]
+        streamed = list(filter(is_wanted, self.spans[len(self.resident) :]))
         overlaps = len(self.spans) > 1 and isinstance(self._rows, Stream)
         coming = self._read_ahead(streamed, 0) if overlaps else None
         for block in self.resident:
@@ -81,11 +84,12 @@ class Shard:
         assert isinstance(self._rows, Stream)
         if self._reader is None:
             self._reader = ThreadPoolExecutor(1, "distgpu-ahead")
-            self._buffers = [
-                self._rows.buffer(max(map(len, spans[odd::2]), default=0)) for odd in (0, 1)
-            ]
+            self._buffers = [(), ()]
+        if len(self._buffers[odd := index % 2]) < len(spans[index]):
+            self._buffers[odd] = ()
+            self._buffers[odd] = self._rows.buffer(max(map(len, spans[odd::2])))
         self.backend.settle()
-        buffer = self._buffers[index % 2]
+        buffer = self._buffers[odd]
         return self._reader.submit(copy_context().run, self._rows.fill, buffer, spans[index])
 
     def _block(self, span: range, values: Array, stays: bool) -> Block:

@@ -35,6 +35,8 @@ class Keeper(Protocol):
 
     def keep(self, snapshot: Snapshot) -> None: ...
 
+    def ask(self, method: str, *args: Any) -> Any: ...
+
 
 class Snapshots:
     def __init__(self, shard: Shard, peers: Peers, keeper: Keeper) -> None:
@@ -45,12 +47,17 @@ class Snapshots:
         self._seconds = 0.0
 
     def iterate(
-        self, kind: type[State], start: Callable[[], State], step: Callable[[State], State]
+        self,
+        kind: type[State],
+        start: Callable[[], State],
+        step: Callable[[State], State],
+        verify: Callable[[State], State] | None,
     ) -> State:
         name = kind.__name__
-        if fields := self._recall().pop(name, None):
+        if fields := self._recall(hashes=verify is None).pop(name, None):
             asarray = self._shard.backend.asarray
             state = kind(**_with_arrays(asarray, fields))
+            state = verify(state) if verify else state
         else:
             state = start()
         is_outermost = not self._running
@@ -64,10 +71,10 @@ class Snapshots:
                 return self._running.pop(name)
             state, fields = step(state), None
 
-    def _recall(self) -> Snapshot:
+    def _recall(self, hashes: bool) -> Snapshot:
         if self._recalled is None:
-            digest = None
-            if self._keeper.checks_data:
+            digest = None if hashes else 0
+            if hashes and self._keeper.checks_data:
                 digest = self._peers.fold(self._shard.digest, add) % 2**64
             self._recalled = dict(self._peers.once(lambda: self._keeper.recall(digest)))
         return self._recalled
@@ -80,11 +87,15 @@ class Snapshots:
             return
         fields = (value for state in self._running.values() for value in state)
         size = sum(getattr(value, "nbytes", 0) for value in fields)
-        if allowed >= max(self._seconds, LEAST_SECONDS + size / BYTES_A_SECOND):
+        if allowed >= max(self._seconds, keeping_seconds(size)):
             running = self._running.items()
             self._keeper.keep({name: _with_arrays(to_host, s._asdict()) for name, s in running})
             self._last = time.monotonic()
             self._seconds = self._last - now
+
+
+def keeping_seconds(size: int) -> float:
+    return LEAST_SECONDS + size / BYTES_A_SECOND
 
 
 def _with_arrays(move: Callable[[Any], Any], fields: dict[str, Any]) -> dict[str, Any]:

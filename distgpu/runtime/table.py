@@ -46,6 +46,24 @@ class Table:
         """This worker's blocks that stay on its device, once they have been read."""
         return self._shard.resident
 
+    @property
+    def snapshot_share(self) -> float:
+        return self._keeper.share
+
+    def pieces(self, runs: Sequence[tuple[int, int]], longest: int) -> Iterator[Block]:
+        """This worker's part of some runs of rows. A streamed block outside them is not read."""
+
+        def within(first: int, count: int) -> list[range]:
+            cuts = (range(max(start - first, 0), min(stop - first, count)) for start, stop in runs)
+            return [cut for cut in cuts if cut]
+
+        first_row = self._shard.job.rows.first_row
+        for block in self._shard.blocks(lambda own: bool(within(first_row + own.start, len(own)))):
+            for cut in within(block.start, len(block)):
+                yield from (
+                    block.part(cut[row : row + longest]) for row in range(0, len(cut), longest)
+                )
+
     def each(self, function: Callable[..., T], *args: Any) -> Iterator[T]:
         """`function(block, *args)` for each of this worker's blocks."""
         return (block.run(function, *args) for block in self._shard.blocks())
@@ -91,15 +109,26 @@ class Table:
             )
 
     def iterate(
-        self, kind: type[State], start: Callable[[], State], step: Callable[[State], State]
+        self,
+        kind: type[State],
+        start: Callable[[], State],
+        step: Callable[[State], State],
+        verify: Callable[[State], State] | None = None,
     ) -> State:
         """Call `step` until its state is `done`, from `start()` or from the last snapshot.
 
         `kind` is a named tuple of arrays and numbers, which must hold all that the remaining
         steps depend on. Steps must not change it in place. They may run loops of other kinds.
+
+        The rows are first hashed, to tell whose snapshot applies. A loop that cannot afford that
+        pass gives `verify`, which takes a snapshot's state and returns the one to go on from.
         """
         self._snapshots = self._snapshots or Snapshots(self._shard, self.peers, self._keeper)
-        return self._snapshots.iterate(kind, start, step)
+        return self._snapshots.iterate(kind, start, step, verify)
+
+    def ask(self, method: str, *args: Any) -> Any:
+        """Call a method of the job's `caller`, in the calling process."""
+        return self._keeper.ask(method, *args)
 
     def require(self, work: Work) -> None:
         """Have the job planned again if the data calls for a larger model than was stated."""

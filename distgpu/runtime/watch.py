@@ -99,9 +99,12 @@ class Watch:
             elif ping.done():
                 self._pings[worker] = sent, self.tell(worker, "ping")
 
-    def persist(self, arrays: Any, **options: Any) -> Any:
+    def sending_models(self) -> Any:
         """Models are in the graph, and not scattered, so that the scheduler can send them again."""
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
+        return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"})
+
+    def persist(self, arrays: Any, **options: Any) -> Any:
+        with self.sending_models():
             return self.client.persist(arrays, **options)
 
     def settling(self, arrays: Any) -> Future[Any]:

@@ -1,4 +1,4 @@
-"""Where a workflow's fits keep their snapshots, until all its steps have succeeded."""
+"""Where a workflow's jobs keep their snapshots, until all its steps have succeeded."""
 
 import warnings
 from collections.abc import Iterable

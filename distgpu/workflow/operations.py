@@ -10,12 +10,10 @@ import numpy as np
 from distgpu.distances.knn import knn
 from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
 from distgpu.formats.location import Location
-from distgpu.formats.saved import write_result
 from distgpu.kmeans.estimator import KMeans
 from distgpu.kmeans.parameters import SEEDINGS
-from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.job import Job
-from distgpu.runtime.results import write_arrays
+from distgpu.runtime.results import save_arrays
 from distgpu.workflow.checkpoints import FOLDER
 from distgpu.workflow.checks import require_keys, within
 from distgpu.workflow.inputs import Input, Promise, Scope
@@ -67,11 +65,7 @@ class Fit:
     by_chunk = False
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
-        if "checkpoint" in step:
-            raise ValueError(
-                "checkpoint is not a key of a step. Remove it: a workflow always keeps "
-                f"checkpoints, in {FOLDER} in its output."
-            )
+        _refuse_checkpoint(step)
         parameters = _method_parameters(self.estimator, "fit") | self._own_parameters()
         arguments = _read_arguments(step, parameters, scope, self.words)
         self._construct(arguments).check_parameters(len(arguments["data"].stand_in))
@@ -130,7 +124,7 @@ class Apply:
 
     def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
         result = _call(getattr(arguments["model"], self.method), arguments, ["model"])
-        return _save(target, self.method, {}, {self.array: result})[0]
+        return save_arrays(target, self.method, {}, {self.array: result})[0]
 
     def figures(self, result: Any) -> dict[str, str]:
         return {"rows": f"{len(result):,}"}
@@ -154,6 +148,7 @@ class Compute:
     by_chunk: bool = False
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
+        _refuse_checkpoint(step)
         if "out" in step:
             raise ValueError(
                 "out is not a key of a step. Remove it: a step saves its result in <output>/<name>."
@@ -171,11 +166,14 @@ class Compute:
         return self.job_for(**arguments)
 
     def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
-        returned = self.function(**{p.name: arguments[k] for k, p in self._parameters().items()})
+        given = {parameter.name: arguments[key] for key, parameter in self._parameters().items()}
+        if "checkpoint" in inspect.signature(self.function).parameters:
+            given["checkpoint"] = checkpoints
+        returned = self.function(**given)
         has_several = len(self.arrays) > 1
         arrays = dict(zip(self.arrays, returned if has_several else [returned], strict=True))
         parameters = {key: v for key, v in arguments.items() if key not in self.inputs}
-        saved = _save(target, self.function.__name__, parameters, arrays)
+        saved = save_arrays(target, self.function.__name__, parameters, arrays)
         return saved if has_several else saved[0]
 
     def figures(self, result: Any) -> dict[str, str]:
@@ -188,24 +186,21 @@ class Compute:
     def _parameters(self) -> Parameters:
         """By the keys of a step, which calls `X` `data`."""
         own = inspect.signature(self.function).parameters
-        return {"data" if name == "X" else name: own[name] for name in own if name != "out"}
+        names = (name for name in own if name not in ("out", "checkpoint"))
+        return {"data" if name == "X" else name: own[name] for name in names}
+
+
+def _refuse_checkpoint(step: Mapping[str, Any]) -> None:
+    if "checkpoint" in step:
+        raise ValueError(
+            "checkpoint is not a key of a step. Remove it: a workflow always keeps "
+            f"checkpoints, in {FOLDER} in its output."
+        )
 
 
 def _promise(target: Location, names: Sequence[str], shapes: Shapes) -> Promise:
     arrays = (np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in shapes)
     return Promise(target, dict(zip(names, arrays, strict=False)))
-
-
-def _save(
-    target: Location, kind: str, parameters: Mapping[str, Any], arrays: Mapping[str, Any]
-) -> tuple[Any, ...]:
-    """Returns the arrays as they are read from `target`."""
-    with write_result(target.url, kind, parameters, {}, storage_options=target.options) as writer:
-        write_arrays(writer, arrays)
-    try:
-        return tuple(Dataset(writer.saved.source(name)).to_dask() for name in arrays)
-    except (ValueError, FileNotFoundError):  # Another run is replacing it already.
-        return tuple(arrays.values())
 
 
 def _call(method: Callable[..., Any], arguments: Mapping[str, Any], omit: Collection[str]) -> Any:

@@ -1,0 +1,221 @@
+"""Jobs whose results belong to a second input, the queries, which they take in batches.
+
+A finished batch goes to the caller's arrays, to a checkpoint or to Dask. One that is then lost is
+computed again from the two inputs.
+"""
+
+import math
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from dask.utils import format_bytes
+
+from distgpu.backend.arrays import to_host
+from distgpu.backend.protocol import Array
+from distgpu.backend.select import get_backend, resolve_backend
+from distgpu.runtime.alone import run_alone
+from distgpu.runtime.inputs import Home, Input, current_client
+from distgpu.runtime.job import Job
+from distgpu.runtime.jobs import in_form_of, readable, run
+from distgpu.runtime.keeper import JobKeeper
+from distgpu.runtime.memory import NoRoomError
+from distgpu.runtime.results import as_columns, taking_turns
+from distgpu.runtime.room import SMALL_BYTES, host_room
+from distgpu.runtime.settings import backend_setting, memory_limit
+from distgpu.runtime.table import Algorithm, Table
+from distgpu.runtime.threads import worker_threads
+
+if TYPE_CHECKING:
+    from distgpu.runtime.checkpoint import Checkpoint
+
+MODULUS = 2**63
+"""Digests are sums within this, so that they fit an int64."""
+
+
+class Batch(NamedTuple):
+    start: int
+    stop: int
+    queries_digest: int
+    rows_digest: int
+
+    @classmethod
+    def spanning(cls, parts: list["Batch"]) -> "Batch":
+        digest = sum(part.queries_digest for part in parts) % MODULUS
+        return parts[-1]._replace(start=parts[0].start, queries_digest=digest)
+
+
+class Batches(NamedTuple):
+    """What an algorithm sees of its queries, and of where their results go."""
+
+    run_id: str
+    rows: range
+    """The numbers of the queries in their whole input."""
+    names: str
+    is_hashed: bool
+    checkpoint: "Checkpoint | None"
+    deliver: Callable[[Table, Batch, Sequence[Array]], None] | None
+    source: Input | None = None
+    """The queries, if a worker can read them. If not, the caller gives each batch."""
+
+    def part(self, table: Table, rows: range) -> Input:
+        if self.source:
+            return self.source.part(rows)
+        return table.ask("part", rows, table.backend.xp is np)
+
+    def hand_in(self, table: Table, finished: list[Batch], results: Sequence[Array]) -> None:
+        """The workers, which all have the last batch's results, take turns at this."""
+
+        def hand_in() -> None:
+            if len(finished) % table.peers.size != table.peers.rank:
+                return
+            if self.checkpoint:
+                self.checkpoint.write_results(finished[-1], results)
+            if self.deliver:
+                self.deliver(table, finished[-1], results)
+
+        table.peers.fold(hand_in, lambda *_: None)
+
+    def changed(self) -> ValueError:
+        return ValueError(
+            f"{self.names} changed while the job was reading them, or since. Write them to files "
+            "that nothing else changes, and run it again."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class BatchedJob:
+    """`algorithm(table, batches)` hands in every batch, and returns the list of them.
+
+    A batch has up to `job.work.vectors` queries.
+    """
+
+    job: Job
+    algorithm: Algorithm
+    queries: Input
+    results: tuple[np.dtype, ...]
+    """The type of each result for one query."""
+    checkpoint: "Checkpoint | None" = None
+
+    def run(self, lazily: bool = False) -> tuple[Any, ...]:
+        """The results in the form that suits the queries, or `lazily`, which needs a checkpoint."""
+        if lazily or self.queries.home is Home.LAZY:
+            if client := current_client():
+                from distgpu.runtime.batches_on_cluster import run_batches
+
+                return run_batches(client, self)
+            if self.checkpoint:
+                finished, recipe = self._run(Caller(self), self.batches(None)), self.recipe()
+                tasks = [(partial(recipe.results_of, batch),) for batch in finished]
+                return self.as_arrays(finished, tasks)
+        return tuple(in_form_of(self.queries, array) for array in self._gather())
+
+    def batches(self, deliver: Any) -> Batches:
+        is_hashed = bool(self.checkpoint) or Home.LAZY in (self.queries.home, self.job.rows.home)
+        names, first = f"{self.queries.name} or {self.job.rows.name}", self.queries.first_row
+        rows = range(first, first + self.queries.shape[0])
+        return Batches(uuid.uuid4().hex, rows, names, is_hashed, self.checkpoint, deliver)
+
+    def require_room(self, room: float, where: str) -> None:
+        if (size := self._result_bytes) > room:
+            raise NoRoomError(
+                f"The results take {format_bytes(math.ceil(size * 1.01))}, and only "
+                f"{format_bytes(int(max(room, 0)))} is free for them {where}. Pass out=PATH, "
+                "which writes them to Zarr."
+            )
+
+    def recipe(self) -> "Recipe":
+        return Recipe(self, backend_setting(), memory_limit())
+
+    def results_of(self, batch: Batch, runner: Callable[..., list[Batch]]) -> Sequence[Array]:
+        """From the checkpoint, or else computed again."""
+        if self.checkpoint and (kept := self.checkpoint.read_results(batch)):
+            return kept
+        rows = range(batch.start, batch.stop)
+        work = self.job.work._replace(rounds=math.ceil(len(rows) / self.job.work.vectors))
+        job, queries = self.job._replace(work=work), self.queries.part(rows)
+        own = replace(self, job=job, queries=queries, checkpoint=None)
+        batches, caller = own.batches(partial(_to_caller, False)), Caller(own)
+        again = runner(own, caller, batches._replace(is_hashed=True))
+        if Batch.spanning(again) != Batch(0, len(rows), *batch[2:]):
+            raise batches.changed()
+        return caller.arrays
+
+    def as_arrays(self, finished: list[Batch], tasks: list[Any], *held: Any) -> tuple[Any, ...]:
+        """From a Dask task or a future for each batch. `held` lives as long as they do."""
+        from dask.highlevelgraph import HighLevelGraph
+
+        name = f"batches-{uuid.uuid4().hex}"
+        layer: dict[Any, Any] = {(name, index): task for index, task in enumerate(tasks)}
+        graph = HighLevelGraph.from_collections(name, layer, held)
+        sizes = tuple(batch.stop - batch.start for batch in finished)
+        return as_columns(graph, name, sizes, self.results)
+
+    @property
+    def _result_bytes(self) -> int:
+        return self.queries.shape[0] * sum(dtype.itemsize for dtype in self.results)
+
+    def _run(self, caller: "Caller", batches: Batches) -> list[Batch]:
+        return run(self.job, self.algorithm, batches, checkpoint=self.checkpoint, caller=caller)[0]
+
+    def _gather(self) -> Sequence[Array]:
+        on_device, caller = self.queries.home is Home.DEVICE, Caller(self)
+        if self._result_bytes > SMALL_BYTES:
+            room = get_backend("gpu").free_memory() if on_device else host_room()
+            self.require_room(room, "in this process")
+        finished = self._run(caller, self.batches(partial(_to_caller, on_device)))
+        for batch in finished:
+            if batch not in caller.taken:  # an earlier run finished it
+                caller.take(batch, self.results_of(batch, BatchedJob._run))
+        return caller.arrays
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A Dask task's way to a batch's results, with the settings of the client."""
+
+    whole: BatchedJob
+    backend: str
+    limit: float
+
+    def results_of(self, batch: Batch) -> Sequence[np.ndarray]:
+        return self.whole.results_of(batch, self._run)
+
+    def _run(self, own: BatchedJob, caller: "Caller", batches: Batches) -> list[Batch]:
+        from distgpu.runtime.fetching import fetching_in_task
+
+        job, backend = readable(own.job), resolve_backend(self.backend)
+        keeper = JobKeeper(job, caller=caller)
+        with fetching_in_task(), taking_turns(), worker_threads():
+            return run_alone(job, backend, self.limit, keeper, own.algorithm, batches).value
+
+
+class Caller:
+    """Answers the algorithm from the calling process, and gathers what it is given."""
+
+    def __init__(self, whole: BatchedJob) -> None:
+        self._whole = whole
+        self.taken: set[Batch] = set()
+        self.arrays: Sequence[Array] = ()
+
+    def part(self, rows: range, on_host: bool) -> Input:
+        part = self._whole.queries.part(rows)
+        return part.on_host() if on_host else part
+
+    def take(self, batch: Batch, results: Sequence[Array]) -> None:
+        queries = self._whole.queries
+        self.taken.add(batch)
+        if batch.stop - batch.start == (count := queries.shape[0]):
+            self.arrays = results
+            return
+        xp: Any = get_backend("gpu").xp if queries.home is Home.DEVICE else np
+        self.arrays = self.arrays or [xp.empty((count, *r.shape[1:]), r.dtype) for r in results]
+        for array, part in zip(self.arrays, results, strict=True):
+            array[batch.start : batch.stop] = xp.asarray(part)
+
+
+def _to_caller(on_device: bool, table: Table, batch: Batch, results: Sequence[Array]) -> None:
+    table.ask("take", batch, results if on_device else list(map(to_host, results)))
