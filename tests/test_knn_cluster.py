@@ -110,7 +110,8 @@ def test_results_that_cannot_fit_are_refused_with_their_size(anywhere, tmp_path)
 def test_both_sides_may_exceed_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(MODEL_BYTES, 1 << 30)
     data, order = gaussian(4400, 600), np.random.default_rng(0).permutation(4400)
-    paths = store(tmp_path / "q", data[order], 64), store(tmp_path / "x", data, 64)
+    sides = {"q": data[order], "x": data}
+    paths = [store(tmp_path / name, rows, 64, compressors=None) for name, rows in sides.items()]
     with dask.config.set({"distgpu.memory-limit": "10MB", "distgpu.backend": "cpu"}):
         distgpu.knn(data[:9], data[:99], 1, out=tmp_path / "warm")
         tracemalloc.start()

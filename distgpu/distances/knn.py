@@ -17,7 +17,7 @@ from distgpu.distances import views
 from distgpu.distances.choices import distance_for
 from distgpu.distances.neighbours import Search
 from distgpu.distances.scan import Task, scan
-from distgpu.runtime.batches import BatchedJob
+from distgpu.runtime.batches import BatchedJob, reading_bytes
 from distgpu.runtime.block import Block
 from distgpu.runtime.inputs import Input, as_input, require_same_width
 from distgpu.runtime.job import Job, Work
@@ -78,9 +78,8 @@ def knn(
         sides = [(side.shape, side.dtype.name) for side in (asking, rows)] if folder else ()
         kept = checkpoint_for(folder, job, parameters | {"sides": sides})
         if job.rows is not asking:
-            return BatchedJob(job, partial(scan, task), asking, _result_types(task), kept).run(
-                lazily
-            )
+            batched = BatchedJob(job, partial(scan, task), asking, _result_types(task), kept)
+            return batched.run(lazily)
         answer: Any = partial(_answer_block, task)
         if kept:
             answer = partial(kept.remembering, answer, snapshot_share())
@@ -120,7 +119,8 @@ def knn_job(queries: Input, data: Input, k: int, metric: str, p: float) -> tuple
         return _job(task, queries, work, merging_bytes), task
     query_bytes = row_bytes + merging_bytes
     batch = min(count, math.ceil(sendable / query_bytes))
-    work = Work(batch, (), batch * query_bytes, rounds=math.ceil(count / batch))
+    rounds, reading = math.ceil(count / batch), reading_bytes(queries, batch)
+    work = Work(batch, (), batch * query_bytes, rounds, host_bytes=reading)
     return _job(task, data, work, 0), task
 
 

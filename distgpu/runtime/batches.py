@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from dask.utils import format_bytes
 
-from distgpu.backend.arrays import to_host
+from distgpu.backend.arrays import reader_count, to_host
 from distgpu.backend.protocol import Array
 from distgpu.backend.select import get_backend, resolve_backend
 from distgpu.runtime.alone import run_alone
+from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Home, Input, current_client
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import in_form_of, readable, run
@@ -215,6 +216,14 @@ class Caller:
         self.arrays = self.arrays or [xp.empty((count, *r.shape[1:]), r.dtype) for r in results]
         for array, part in zip(self.arrays, results, strict=True):
             array[batch.start : batch.stop] = xp.asarray(part)
+
+
+def reading_bytes(queries: Input, batch_rows: int) -> int:
+    """What the threads that read a stored batch take, beside its rows."""
+    if not isinstance(queries.data, Dataset):
+        return 0
+    piece_rows, overhead, _ = queries.part(range(batch_rows)).reading()
+    return overhead * min(reader_count(), math.ceil(batch_rows / piece_rows) + 1)
 
 
 def _to_caller(on_device: bool, table: Table, batch: Batch, results: Sequence[Array]) -> None:

@@ -31,6 +31,8 @@ class Work(NamedTuple):
     """A sentence for a refusal, if the model is larger than its shape suggests."""
     needs_results: bool = False
     """Whether per-row results must be kept even for lazy rows."""
+    host_bytes: int = 0
+    """What it holds on its host alone, such as the buffers that read another input."""
 
     @property
     def result_bytes(self) -> int:

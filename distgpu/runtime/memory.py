@@ -199,6 +199,7 @@ class _Costs:
         self.most_readers = min(device.readers, math.ceil(n_rows / piece_rows) + 1)
         # The last piece that was decoded is kept.
         self.least_host = self.shared + self.reader + piece * bool(overhead) + demand.weight_bytes
+        self.least_host += work.host_bytes
 
         sample = 2 * work.sample_rows * real_row
         self._sampling = sample + footprint.working(work.sample_rows) + work.sample_bytes
