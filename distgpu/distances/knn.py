@@ -19,7 +19,7 @@ from distgpu.distances.neighbours import Search
 from distgpu.distances.scan import Task, scan
 from distgpu.runtime.batches import BatchedJob, reading_bytes
 from distgpu.runtime.block import Block
-from distgpu.runtime.inputs import Input, as_input, require_same_width
+from distgpu.runtime.inputs import Input, Origin, as_input, require_same_width
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.jobs import checkpoint_for, map_rows, map_rows_lazily
 from distgpu.runtime.results import save_arrays
@@ -29,8 +29,6 @@ Path: TypeAlias = str | os.PathLike[str] | None
 
 MODEL_BYTES, SEARCH_BYTES = 1 << 30, 1 << 29
 """The most that is sent to every worker, and that a search takes. A memory limit lowers both."""
-CHECK_BYTES = 1 << 27
-"""Looking for NaN takes no more, however long the block."""
 
 
 def knn(
@@ -80,7 +78,7 @@ def knn(
         if job.rows is not asking:
             batched = BatchedJob(job, partial(scan, task), asking, _result_types(task), kept)
             return batched.run(lazily)
-        answer: Any = partial(_answer_block, task)
+        answer: Any = partial(_answer_block, task, rows.origin())
         if kept:
             answer = partial(kept.remembering, answer, snapshot_share())
         if lazily:
@@ -115,27 +113,26 @@ def knn_job(queries: Input, data: Input, k: int, metric: str, p: float) -> tuple
     merging_bytes, sendable = 2 * PAIR_BYTES * int(k), min(MODEL_BYTES, share)
 
     if length < count and length * row_bytes <= sendable:
-        work = Work(length, _result_types(task), length * row_bytes)
-        return _job(task, queries, work, merging_bytes), task
+        copies = 2 + math.ceil(merging_bytes / (width * precision.dtype.itemsize))
+        work = Work(length, _result_types(task), length * row_bytes, row_copies=copies)
+        return _job(task, queries, work), task
     query_bytes = row_bytes + merging_bytes
     batch = min(count, math.ceil(sendable / query_bytes))
     rounds, reading = math.ceil(count / batch), reading_bytes(queries, batch)
     work = Work(batch, (), batch * query_bytes, rounds, host_bytes=reading)
-    return _job(task, data, work, 0), task
+    return _job(task, data, work), task
 
 
-def _answer_block(task: Task, block: Block, rows: Array) -> tuple[Array, Array]:
-    return task.results(task.search.best(block.backend, task.viewed(block), rows))
+def _answer_block(task: Task, origin: Origin, block: Block, rows: Array) -> tuple[Array, Array]:
+    with origin.naming(block.backend, rows):
+        return task.results(task.search.best(block.backend, task.viewed(block), rows))
 
 
-def _job(task: Task, rows: Input, work: Work, merging_bytes: int) -> Job:
-    real, room = task.search.precision, task.search.room
-    copies = 2 * (room < CHECK_BYTES) if task.view is View.AS_IS else 2 + views.COPIES
-    copies += math.ceil(merging_bytes / (rows.shape[1] * real.dtype.itemsize))
-    work = work._replace(
-        model_bytes=work.model_bytes + room, method="within room", row_copies=copies
-    )
-    return Job(rows, EUCLIDEAN, real, work)
+def _job(task: Task, rows: Input, work: Work) -> Job:
+    copies = work.row_copies + views.COPIES * (task.view is not View.AS_IS)
+    model_bytes = work.model_bytes + task.search.room
+    work = work._replace(model_bytes=model_bytes, method="within room", row_copies=copies)
+    return Job(rows, EUCLIDEAN, task.search.precision, work)
 
 
 def _result_types(task: Task) -> tuple[np.dtype, ...]:

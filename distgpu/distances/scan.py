@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.metrics import Metric, View
+from distgpu.backend.metrics import Distance, Metric, View
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.selection import Neighbours
 from distgpu.distances import views
@@ -17,7 +17,7 @@ from distgpu.distances.neighbours import Search
 from distgpu.runtime import progress
 from distgpu.runtime.batches import MODULUS, Batch, Batches
 from distgpu.runtime.block import Block
-from distgpu.runtime.inputs import Input, load
+from distgpu.runtime.inputs import Input, Origin, load
 from distgpu.runtime.table import Table
 
 LEG_END_SECONDS = 0.5
@@ -33,12 +33,16 @@ class Task(NamedTuple):
     search: Search
     view: View
 
+    @property
+    def _distance(self) -> Distance:
+        return Distance(self.search.measure, self.view)
+
     def viewed(self, block: Block) -> Array:
         values, precision = block.rows.values, self.search.precision
-        return views.viewed(block.backend, values, self.view, precision, block.origin)
+        return views.viewed(block.backend, values, self._distance, precision, block.origin)
 
     def whole(self, side: Input) -> Array:
-        return views.whole(side, self.view, self.search.precision)
+        return views.whole(side, self._distance, self.search.precision)
 
     def results(self, best: Neighbours) -> tuple[Array, Array]:
         is_product = isinstance(measure := self.search.measure, Metric) and measure.product
@@ -74,20 +78,22 @@ class _Scanner:
     def __init__(self, task: Task, table: Table, batches: Batches) -> None:
         self._task, self._table, self._batches, self._backend = task, table, batches, table.backend
         self._queries: Array = None
+        self._origin = Origin(batches.name)
         self._pieces: Iterator[Block] = iter(())
 
     def leg(self, state: Scanned) -> Scanned:
         table, finished, met = self._table, _finished(state), _listed(state.met)
         start, count = finished[-1].stop if finished else 0, len(self._batches.rows)
         if self._queries is None:
-            self._queries = self._read(start, min(start + table.work.vectors, count))
-            self._pieces = self._pieces_of(_gaps(met, table.n_rows))
+            self._begin(start, min(start + table.work.vectors, count), met)
         stop = start + len(self._queries)
         found = table.peers.fold(lambda: self._search(hashes=not finished), self._join)
         best = found.best
         assert best is not None
         if met:
-            best = _merged(self._backend, Neighbours(state.costs, state.ids), best, self._task)
+            best = _merged(
+                self._backend, Neighbours(state.costs, state.ids), best, self._task.search.k
+            )
         met = _joined(met + found.met)
         own = self._queries_digest(self._queries, start)
         data_digest = (state.data_digest + found.digest) % MODULUS
@@ -110,8 +116,7 @@ class _Scanner:
             state = Scanned(state.run_id, state.finished, 0, state.data_digest * bool(finished))
         holds = is_own or all(map(self._has_same_queries, finished))
         if holds and state.costs is not None:
-            self._queries = self._read(start, start + len(state.costs))
-            self._pieces = self._pieces_of(_gaps(_listed(state.met), table.n_rows))
+            self._begin(start, start + len(state.costs), _listed(state.met))
             holds = self._queries_digest(self._queries, start) == state.queries_digest
         # Within a run, reading a lone pass's rows again could cost as much as starting it again.
         if holds and (finished or not is_own):
@@ -130,6 +135,11 @@ class _Scanner:
         parts = ((row, min(row + step, batch.stop)) for row in range(batch.start, batch.stop, step))
         digests = (self._queries_digest(self._read(*part), part[0]) for part in parts)
         return sum(digests) % MODULUS == batch.queries_digest
+
+    def _begin(self, start: int, stop: int, met: Runs) -> None:
+        self._queries = self._read(start, stop)
+        self._origin = self._origin._replace(first_row=self._batches.rows[start])
+        self._pieces = self._pieces_of(_gaps(met, self._table.n_rows))
 
     def _read(self, start: int, stop: int) -> Array:
         table, rows = self._table, range(start, stop)
@@ -153,8 +163,9 @@ class _Scanner:
         return found
 
     def _best_in(self, piece: Block) -> Neighbours:
-        task = self._task
-        return task.search.best(self._backend, self._queries, task.viewed(piece), piece.start)
+        task, backend = self._task, self._backend
+        with self._origin.naming(backend, self._queries):
+            return task.search.best(backend, self._queries, task.viewed(piece), piece.start)
 
     def _join(self, earlier: _Found, later: _Found) -> _Found:
         if earlier.best is None or later.best is None:
@@ -174,14 +185,13 @@ class _Scanner:
         return self._backend.digest(values, first_row * self._table.width) % MODULUS
 
 
-def _merged(backend: Backend, one: Neighbours, other: Neighbours, task: Task) -> Neighbours:
+def _merged(backend: Backend, one: Neighbours, other: Neighbours, k: int) -> Neighbours:
     """Unlike `Search.merge`, it takes ids in any order, as the legs of several workers give."""
     xp = backend.xp
     costs, ids = (xp.concatenate(pair, axis=1) for pair in zip(one, other, strict=True))
-    order = xp.argsort(ids, axis=1)
-    by_cost = xp.argsort(xp.take_along_axis(costs, order, 1), axis=1, kind="stable")
-    order = xp.take_along_axis(order, by_cost[:, : task.search.k], 1)
-    return Neighbours(xp.take_along_axis(costs, order, 1), xp.take_along_axis(ids, order, 1))
+    by_id = xp.argsort(ids, axis=1)
+    costs, columns = backend.least(xp.take_along_axis(costs, by_id, 1), min(k, ids.shape[1]))
+    return Neighbours(costs, xp.take_along_axis(ids, xp.take_along_axis(by_id, columns, 1), 1))
 
 
 def _finished(state: Scanned) -> list[Batch]:

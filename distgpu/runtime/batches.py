@@ -55,7 +55,8 @@ class Batches(NamedTuple):
     run_id: str
     rows: range
     """The numbers of the queries in their whole input."""
-    names: str
+    name: str
+    table_name: str
     is_hashed: bool
     checkpoint: "Checkpoint | None"
     deliver: Callable[[Table, Batch, Sequence[Array]], None] | None
@@ -82,7 +83,7 @@ class Batches(NamedTuple):
 
     def changed(self) -> ValueError:
         return ValueError(
-            f"{self.names} changed while the job was reading them, or since. Write them to files "
+            f"{self.name} or {self.table_name} changed while the job was reading them, or since. Write them to files "
             "that nothing else changes, and run it again."
         )
 
@@ -116,9 +117,9 @@ class BatchedJob:
 
     def batches(self, deliver: Any) -> Batches:
         is_hashed = bool(self.checkpoint) or Home.LAZY in (self.queries.home, self.job.rows.home)
-        names, first = f"{self.queries.name} or {self.job.rows.name}", self.queries.first_row
+        names, first = (self.queries.name, self.job.rows.name), self.queries.first_row
         rows = range(first, first + self.queries.shape[0])
-        return Batches(uuid.uuid4().hex, rows, names, is_hashed, self.checkpoint, deliver)
+        return Batches(uuid.uuid4().hex, rows, *names, is_hashed, self.checkpoint, deliver)
 
     def require_room(self, room: float, where: str) -> None:
         if (size := self._result_bytes) > room:

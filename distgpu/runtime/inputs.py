@@ -4,6 +4,8 @@ import math
 import mmap
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,10 +14,8 @@ import numpy as np
 
 from distgpu.backend.arrays import PIECE_BYTES, on_gpu, to_gpu, to_host
 from distgpu.backend.precision import MAX_WIDTH, STORED_TYPES
-from distgpu.backend.protocol import Array, Backend
+from distgpu.backend.protocol import Array, Backend, NonFiniteError
 from distgpu.runtime.dataset import Dataset, Reading, open
-
-_SCAN_VALUES = 1 << 24
 
 
 class Home(Enum):
@@ -40,13 +40,17 @@ class Origin(NamedTuple):
     """The number of the dataset's own first row."""
 
     def require_finite(self, backend: Backend, values: Array) -> None:
-        xp, step = backend.xp, max(1, _SCAN_VALUES * len(values) // values.size)
-        for start in range(0, len(values), step):
-            block = values[start : start + step]
-            finite = xp.isfinite(block if block.itemsize >= 4 else block.astype(np.float32))
-            if not finite.all():
-                first = int(finite.reshape(len(block), -1).all(axis=1).argmin())
-                self.refuse(start + first, "NaN or infinity")
+        if (place := backend.find_non_finite(values)) is not None:
+            self.refuse(place * len(values) // values.size, "NaN or infinity")
+
+    @contextmanager
+    def naming(self, backend: Backend, values: Array) -> Iterator[None]:
+        """If an operation meets NaN or infinity and these rows have it, say where."""
+        try:
+            yield
+        except NonFiniteError:
+            self.require_finite(backend, values)
+            raise
 
     def refuse(self, row: int, fault: str) -> None:
         row += self.first_row
