@@ -59,9 +59,15 @@ def shrunk(plan: Plan) -> int:
 
 
 def run_alone(
-    job: Job, backend: str, limit: float, keeper: JobKeeper, algorithm: Algorithm, *args: Any
+    job: Job,
+    backend: str,
+    limit: float,
+    keeper: JobKeeper,
+    algorithm: Algorithm,
+    *args: Any,
+    ceiling: float = math.inf,
 ) -> Outcome:
-    device, ceiling = get_backend(backend), math.inf
+    device = get_backend(backend)
     while True:
         plan = plan_here(job, backend, limit, ceiling)
         try:

@@ -1,5 +1,6 @@
 """What a job asks of the runtime."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,26 @@ import numpy as np
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.runtime.inputs import Home, Input
+
+
+class Tier(Enum):
+    """Where a worker keeps its shelves."""
+
+    DEVICE = auto()
+    HOST = auto()
+    DISK = auto()
+
+
+class Shelving(NamedTuple):
+    """For an algorithm that reads any row at any time, and keeps arrays with a part for each."""
+
+    row_bytes: int
+    """What it keeps for each row, beside the row itself."""
+    changes_rows: bool
+    """Whether it keeps the rows in another form, of their precision."""
+    least_bytes: int
+    ample_bytes: int
+    """The least scratch memory that it can work in, and the most that it has a use for."""
 
 
 class Work(NamedTuple):
@@ -33,6 +54,7 @@ class Work(NamedTuple):
     """Whether per-row results must be kept even for lazy rows."""
     host_bytes: int = 0
     """What it holds on its host alone, such as the buffers that read another input."""
+    shelving: Shelving | None = None
 
     @property
     def result_bytes(self) -> int:

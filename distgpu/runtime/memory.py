@@ -8,7 +8,7 @@ from dask.utils import format_bytes
 from distgpu.backend.footprint import Footprint, Searching
 from distgpu.runtime.dataset import Reading
 from distgpu.runtime.inputs import Home
-from distgpu.runtime.job import Job, Work
+from distgpu.runtime.job import Job, Tier, Work
 
 LEAST_BLOCK_ROWS, LEAST_BLOCK_PAIRS = 256, 1 << 25
 """A block has fewer rows than that only if they still meet about so many vectors in all."""
@@ -18,7 +18,7 @@ STREAMING_SHARE = 0.75
 """Of a small memory, most goes to long blocks, which saves more than a few resident rows."""
 BLOCK_FLOPS = 1e15
 """A GPU notices a stop between blocks, so one takes it a few seconds at most."""
-RESIDENT_BLOCKS = 16
+RESIDENT_BLOCKS, READING_PARTS = 16, 8
 CHUNK_BYTES, CHUNKS_A_LIMIT = 32 << 20, 16
 WEIGHT_BYTES, NOTE_BYTES = 24, 16
 """For each row: its weight as stored, widened and scaled; what an algorithm notes of it."""
@@ -104,6 +104,9 @@ class Plan(NamedTuple):
     """The lowest limit that the job would accept."""
     spare_bytes: float
     """By how much the model may turn out larger, with no new plan."""
+    tier: Tier = Tier.DEVICE
+    scratch_bytes: int = 0
+    """For a job with shelves, what it may use on its device beside them."""
 
 
 def make_plan(
@@ -118,6 +121,8 @@ def make_plan(
     # What cannot be streamed. On the CPU, what the host needs is needed of the device.
     host = costs.least_host + (returned - returned_there)
     least = costs.device(costs.block_sizes()[-1], 0) + (0 if on_gpu else host)
+    scratch = demand.work.shelving.least_bytes if demand.work.shelving else 0
+    least += scratch
     _require(least, limit, _LIMIT, demand.work.cause)
     _require(least + returned_there, room.device, _GPU if on_gpu else _HOST, demand.work.cause)
     if on_gpu:
@@ -131,7 +136,7 @@ def make_plan(
     host += (readers - 1) * costs.reader + costs.results * (keeps_results and not is_returned)
     host += int(min(readers * margin, spare / 3))
     beside = 0 if on_gpu else host
-    block, resident = _split(costs, budget - beside)
+    block, resident = _split(costs, (budget - beside - scratch) / (READING_PARTS if scratch else 1))
     pinned = 0
     if on_gpu and costs.is_repeated and demand.home is not Home.DEVICE:
         fitting = n_rows if demand.can_lock else (room.host - host) / demand.copied_bytes
@@ -139,6 +144,14 @@ def make_plan(
         host += 0 if demand.can_lock else pinned * demand.copied_bytes
 
     peak = costs.device(block, resident) + beside
+    tier = Tier.DEVICE
+    if shelving := demand.work.shelving:
+        kept, free = n_rows * (shelving.row_bytes + costs.shelved_row), budget - peak
+        if kept + max(scratch, min(shelving.ample_bytes, free / 4)) > free:
+            tier = Tier.HOST if on_gpu and kept <= room.host - host else Tier.DISK
+        kept_here = kept * (tier is Tier.DEVICE)
+        scratch = int(max(scratch, min(shelving.ample_bytes, free - kept_here)))
+        peak, host = peak + kept_here + scratch, host + kept * (tier is Tier.HOST)
     return Plan(
         n_rows,
         block_rows=block,
@@ -151,6 +164,8 @@ def make_plan(
         host_bytes=host - beside,
         least_bytes=least,
         spare_bytes=min(budget - peak, room.host - host) / 3,
+        tier=tier,
+        scratch_bytes=scratch,
     )
 
 
@@ -190,6 +205,7 @@ class _Costs:
         self._result = work.result_bytes
         real_row = searching.width * searching.precision.dtype.itemsize
         self._passing = 2 * self._result + work.row_copies * real_row
+        self.shelved_row = real_row if work.shelving and work.shelving.changes_rows else self.loaded
         self.results, self.shared = n_rows * self._result, work.shared_bytes
 
         piece_rows, overhead, _ = demand.reading

@@ -81,17 +81,30 @@ class Peers:
     def exchange(self, parts: Sequence[T]) -> list[T]:
         """Give each worker its part, and return the parts that they have for this one."""
         tag = next(self._tags)
-        # Each starts with its next neighbour, so that none is everyone's first.
-        others = [(self.rank + step) % self.size for step in range(1, self.size)]
-        self._post.send(tag, {rank: parts[rank] for rank in others})
+        if self.size > 1:
+            self._post.send(tag, {rank: parts[rank] for rank in self._others()})
         return [
             parts[rank] if rank == self.rank else self._post.receive(tag, rank)
             for rank in range(self.size)
         ]
 
+    def ask(self, questions: Sequence[Any], answer: Callable[[Any], T]) -> Iterator[T]:
+        """Each worker's `answer` to its question from this one. One answer is made at a time."""
+        asked, tag = self.exchange(questions), next(self._tags)
+        for rank in self._others():
+            self._post.send(tag, {rank: answer(asked[rank])})
+        return (
+            answer(asked[rank]) if rank == self.rank else self._post.receive(tag, rank)
+            for rank in range(self.size)
+        )
+
     def share(self, part: T) -> list[T]:
         """Every worker's part."""
         return self.exchange([part] * self.size)
+
+    def _others(self) -> list[int]:
+        """Each starts with its next neighbour, so that none is everyone's first."""
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def _parent(self) -> int:
         """In a binomial tree, where a worker's descendants are the ranks just after it."""

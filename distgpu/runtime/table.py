@@ -1,20 +1,26 @@
 """What an algorithm sees of its rows, wherever they are."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import accumulate, chain
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from distgpu.backend.arrays import to_host
+from distgpu.backend.arrays import on_gpu, to_host
+from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Array
 from distgpu.runtime.block import Block
 from distgpu.runtime.columns import Columns, RowFunction
-from distgpu.runtime.job import OutgrownError, Work
+from distgpu.runtime.inputs import Home, Input
+from distgpu.runtime.job import Job, OutgrownError, Work
+from distgpu.runtime.keeper import JobKeeper
 from distgpu.runtime.peers import Peers
+from distgpu.runtime.progress import listening
 from distgpu.runtime.shard import Shard
+from distgpu.runtime.shelves import Shelves
 from distgpu.runtime.snapshots import Keeper, Snapshots, State
 
 T = TypeVar("T")
@@ -45,6 +51,25 @@ class Table:
     def resident(self) -> list[Block]:
         """This worker's blocks that stay on its device, once they have been read."""
         return self._shard.resident
+
+    @cached_property
+    def shelves(self) -> Shelves:
+        return Shelves(self._shard, self.peers)
+
+    def aside(
+        self, rows: Array, metric: Metric, work: Work, algorithm: "Algorithm", *args: Any
+    ) -> Any:
+        """The value of another algorithm on some rows of this device, in the shelves' room."""
+        from distgpu.runtime.alone import run_alone
+
+        home = Home.DEVICE if on_gpu(rows) else Home.HOST
+        name = "cpu" if self.backend.xp is np else "gpu"
+        job = Job(Input("sample", rows, home), metric, self.precision, work)
+        with listening(None):
+            ceiling = self.shelves.room - rows.nbytes
+            return run_alone(
+                job, name, math.inf, JobKeeper(job), algorithm, *args, ceiling=ceiling
+            ).value
 
     @property
     def snapshot_share(self) -> float:

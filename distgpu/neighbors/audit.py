@@ -1,0 +1,77 @@
+"""The exact neighbours of a sample of rows, against which a build measures itself."""
+
+import math
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from distgpu.backend.arrays import to_host
+from distgpu.backend.protocol import Array
+from distgpu.backend.selection import Neighbours
+from distgpu.neighbors.book import Book
+
+LEAST_ROWS, ALLOWED_MISSES = 1000, 10
+AUDIT = 0
+"""The purpose of a sample."""
+
+
+def audited_rows(n_rows: int, k: int, recall: float) -> int:
+    """Enough that the goal allows some misses among their neighbours."""
+    enough = ALLOWED_MISSES / (1 - recall) / k if recall < 1 else n_rows
+    return min(n_rows, math.ceil(max(LEAST_ROWS, 4 * n_rows**0.5, enough)))
+
+
+class Audit(NamedTuple):
+    rows: np.ndarray
+    truth: Neighbours
+
+    @classmethod
+    def of(cls, book: Book) -> "Audit":
+        goal = book.goal
+        rows = book.sample(audited_rows(book.table.n_rows, goal.k, goal.recall), AUDIT)
+        parts = [_exact(book, rows[part]) for part in in_parts(book, len(rows))]
+        return cls(rows, Neighbours.stacked(np, parts))
+
+    def found(self, book: Book) -> Neighbours:
+        parts = []
+        for part in in_parts(book, len(self.rows)):
+            taken = book.shelves.take(self.rows[part], book.costs, book.entries)
+            costs, entries = (to_host(array)[:, : book.goal.k] for array in taken)
+            parts.append(Neighbours(costs, entries >> 1))
+        return Neighbours.stacked(np, parts)
+
+
+def in_parts(book: Book, count: int) -> list[slice]:
+    """Sampled rows, in parts that leave half of the room."""
+    step = max(1, int(book.shelves.room / 2 / book.batch_bytes(book.length + 1)))
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _exact(book: Book, rows: np.ndarray) -> Neighbours:
+    backend, k, only_earlier = book.backend, book.goal.k, book.goal.only_earlier
+    search, (queries,) = book.search(k + (not only_earlier)), book.shelves.take(rows, book.rows)
+
+    def among(own: range) -> Neighbours:
+        limits = backend.asarray(rows - own.start) if only_earlier else None
+        return search.best(backend, queries, book.rows.read(own), own.start, limits)
+
+    def merge(*parts: Neighbours) -> Neighbours:
+        on_device = (Neighbours(*map(backend.asarray, part)) for part in parts)
+        return _on_host(search.merge(backend, *on_device))
+
+    batches = filter(None, book.shelves.batches(2 * book.batch_bytes(0)))
+    best = book.table.peers.fold(
+        lambda: _on_host(reduce(partial(search.merge, backend), map(among, batches))), merge
+    )
+    return best if only_earlier else without_own(np, best, rows)
+
+
+def _on_host(found: Neighbours) -> Neighbours:
+    return Neighbours(*map(to_host, found))
+
+
+def without_own(xp: Array, found: Neighbours, rows: Array) -> Neighbours:
+    """One neighbour fewer: the row itself, or the last if others came before it."""
+    is_past = xp.cumsum(found.ids == rows[:, None], axis=1)[:, :-1] > 0
+    return Neighbours(*(xp.where(is_past, array[:, 1:], array[:, :-1]) for array in found))

@@ -1,0 +1,79 @@
+"""Build a graph: exact search within cells, then NN-descent, until a sample shows the recall."""
+
+from functools import cached_property
+
+import numpy as np
+
+from distgpu.neighbors.audit import Audit
+from distgpu.neighbors.book import Book
+from distgpu.neighbors.cells import least_overlaps
+from distgpu.neighbors.costs import USUAL_OVERLAP
+from distgpu.neighbors.descent import SAMPLED, descend
+from distgpu.neighbors.ladder import Ladder, Progress
+from distgpu.runtime.progress import Advanced, report
+
+COVERED = 0.8
+"""Cells are to bring together this share of the true pairs that are missing."""
+STALLED = 0.8
+"""A round that leaves a larger share of them has stalled."""
+STANDARD_ERRORS = 2
+"""The sample's recall must pass the goal by so many."""
+CHECKED_PAIRS = 1 << 12
+EXTRA = 4
+
+
+def list_length(k: int) -> int:
+    """Entries past the k-th lead to those that belong before it."""
+    return max(SAMPLED, k + k // EXTRA)
+
+
+class Builder:
+    def __init__(self, book: Book) -> None:
+        self._book, self.ladder = book, Ladder(book)
+
+    @cached_property
+    def _audit(self) -> Audit:
+        return Audit.of(self._book)
+
+    def step(self, state: Progress) -> Progress:
+        if not state.overlap:
+            return self._choose_cells(state)
+        if not state.is_solved:
+            state = self.ladder.solve_some(state)
+            return self._measured(state) if state.is_solved and not state.done else state
+        homes = self.ladder.membership(state, 1).members
+        assert homes is not None
+        descend(self._book, homes, state.rounds)
+        after = self._measured(state._replace(rounds=state.rounds + 1))
+        report(Advanced(f"NN-descent, recall {after.recall:.4f}", after.rounds))
+        has_stalled = 1 - after.recall >= STALLED * (1 - state.recall)
+        return after._replace(overlap=0) if has_stalled and not after.done else after
+
+    def _measured(self, state: Progress) -> Progress:
+        """A neighbour counts if it is as near as the true k-th, so ties are no misses."""
+        recalls = (self._audit.found(self._book).costs <= self._audit.truth.costs[:, -1:]).mean(
+            axis=1
+        )
+        recall, error = float(recalls.mean()), float(recalls.std()) / len(recalls) ** 0.5
+        return state._replace(
+            recall=recall, done=recall - STANDARD_ERRORS * error >= self._book.goal.recall
+        )
+
+    def _choose_cells(self, state: Progress) -> Progress:
+        """Cells are solved exactly, so the sample shows beforehand what they will find."""
+        if not (fresh := self.ladder.with_new_centres(state)):
+            return self.ladder.with_overlap(state, None)
+        cells, (rows, others) = self.ladder.cells(fresh), self._missing()
+        overlaps = np.sort(least_overlaps(cells.of_rows(rows), cells.of_rows(others)))
+        overlap = int(overlaps[int(COVERED * len(overlaps))])
+        if overlap > cells.depth:
+            # NN-descent gets one chance on its own.
+            return self.ladder.with_overlap(fresh, None if state.attempts else USUAL_OVERLAP)
+        return self.ladder.with_overlap(fresh, overlap)
+
+    def _missing(self) -> tuple[np.ndarray, np.ndarray]:
+        """Some of the sample's true pairs that are not on its lists."""
+        (rows, truth), found = self._audit, self._audit.found(self._book)
+        places, columns = np.nonzero(~np.array(list(map(np.isin, truth.ids, found.ids))))
+        step = len(places) // CHECKED_PAIRS + 1 | 1
+        return rows[places[::step]], truth.ids[places[::step], columns[::step]]

@@ -1,0 +1,44 @@
+"""What the ways to a graph cost, from times measured on an H100 and on one CPU core.
+
+It decides between them by the data's shape alone, so that no cluster changes a result.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distgpu.backend.protocol import Backend
+
+PADDING = 16
+"""A pair costs as much as so many more columns would."""
+USUAL_OVERLAP = 3
+
+
+class Rates(NamedTuple):
+    """In seconds."""
+
+    term: float
+    """For one column of one pair of an exact search."""
+    start: float
+    """For the sample, the centres, and calls that are too small to fill a device."""
+    column: float
+    entry: float
+    """For one row of a usual NN-descent: each of its columns, and each entry of its list."""
+
+    def pair(self, width: int) -> float:
+        return self.term * (width + PADDING)
+
+    def descent(self, n_rows: int, width: int, length: int, cells: int) -> float:
+        pairs = (n_rows * USUAL_OVERLAP) ** 2 / max(cells, 1)
+        return (
+            self.start
+            + pairs * self.pair(width)
+            + n_rows * (self.column * width + self.entry * length)
+        )
+
+
+GPU, CPU = Rates(4e-15, 0.15, 4e-10, 6e-9), Rates(3e-11, 1.0, 6e-7, 3e-6)
+
+
+def rates_of(backend: Backend) -> Rates:
+    return CPU if backend.xp is np else GPU

@@ -1,0 +1,103 @@
+"""The jobs that build graphs and find duplicates. Making one reads none of its rows."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from distgpu.backend.lists import MEMBERS, PROPOSAL_BYTES
+from distgpu.backend.metrics import EUCLIDEAN, Metric, View
+from distgpu.backend.precision import precision_for
+from distgpu.backend.protocol import Array
+from distgpu.distances import views
+from distgpu.kmeans.work import fit_work
+from distgpu.neighbors.audit import audited_rows
+from distgpu.neighbors.book import Book, Goal, searching_bytes
+from distgpu.neighbors.build import Builder, list_length
+from distgpu.neighbors.cells import MOST_OVERLAP, sample_rows, usual_cells
+from distgpu.neighbors.costs import USUAL_OVERLAP
+from distgpu.neighbors.descent import joining_bytes
+from distgpu.neighbors.duplicates_search import Finder
+from distgpu.neighbors.ladder import Progress
+from distgpu.runtime.inputs import Input
+from distgpu.runtime.job import Job, Shelving, Work
+from distgpu.runtime.progress import Advanced, report
+from distgpu.runtime.shelved_results import Shelved
+from distgpu.runtime.table import Table
+
+LEAST_BATCH, AMPLE_BYTES = 256, 8 << 30
+AUDIT_BYTES = 64
+"""For each sampled row's each neighbour, on the host."""
+
+
+class Report(NamedTuple):
+    recall: float
+    is_exact: bool
+    rounds: int
+
+
+def graph_job(rows: Input, goal: Goal) -> Job:
+    real = precision_for(rows.dtype).dtype
+    return _job(
+        rows, goal, _length(goal), tuple(np.dtype((t, (goal.k,))) for t in (real, np.int64))
+    )
+
+
+def duplicates_job(rows: Input, goal: Goal) -> Job:
+    return _job(rows, goal, 1, (precision_for(rows.dtype).dtype, np.dtype(np.int64)))
+
+
+def _length(goal: Goal) -> int:
+    return goal.k if goal.method == "exact" else list_length(goal.k)
+
+
+def _job(rows: Input, goal: Goal, length: int, results: tuple[np.dtype, ...]) -> Job:
+    (count, width), precision = rows.shape, precision_for(rows.dtype)
+    size, is_viewed = precision.dtype.itemsize, goal.distance.view is not View.AS_IS
+    kept, searching = length * (size + 8), searching_bytes(width, size, length + 1)
+    least, ample, met, audit = 3 * min(count, LEAST_BATCH) * searching, AMPLE_BYTES, count, 0
+    if goal.method != "exact" and (cells := usual_cells(count)):
+        sample = sample_rows(count, cells), width
+        fitting = fit_work(sample, precision, cells, "random", 1).model_bytes
+        least = max(least, fitting + 2 * sample[0] * width * size)
+        kept, met = kept + 12 * MOST_OVERLAP, USUAL_OVERLAP**2 * count // cells
+        audit = AUDIT_BYTES * goal.k * audited_rows(count, goal.k, goal.recall)
+        if not goal.only_earlier:
+            kept, least = kept + 8 * MEMBERS, max(least, 4 * MEMBERS**2 * PROPOSAL_BYTES)
+            ample = max(ample, 3 * count * joining_bytes(width, size, length))
+    shelving = Shelving(kept, is_viewed, least, min(ample, least + 64 * count * searching))
+    work = Work(met, results, 0, method="within room", host_bytes=audit, shelving=shelving)
+    return Job(rows, EUCLIDEAN, precision, work._replace(row_copies=views.COPIES * is_viewed))
+
+
+def build_graph(table: Table, goal: Goal) -> tuple[Report, Shelved]:
+    report(Advanced("reading"))
+    book = Book(table, goal, _length(goal))
+    return _finish(book, Builder(book)), Shelved(table, partial(_neighbours, book))
+
+
+def find_earlier(table: Table, goal: Goal, threshold: float) -> tuple[Report, Shelved]:
+    report(Advanced("reading"))
+    book = Book(table, goal, 1)
+    return _finish(book, Finder(book, threshold)), Shelved(
+        table, partial(_duplicates, book, threshold)
+    )
+
+
+def _finish(book: Book, builder: Builder | Finder) -> Report:
+    state = book.table.iterate(Progress, builder.ladder.first_state, builder.step)
+    return Report(state.recall, state.centres is None, state.rounds)
+
+
+def _neighbours(book: Book, own: range) -> tuple[Array, Array]:
+    (costs, ids), measure = book.neighbours(own), book.goal.distance.measure
+    return 0 - costs if isinstance(measure, Metric) and measure.product else costs + 0, ids
+
+
+def _duplicates(book: Book, threshold: float, own: range) -> tuple[Array, Array]:
+    costs, ids = (array[:, 0] for array in book.neighbours(own))
+    # The least value of the type that is not below the threshold.
+    least = costs.dtype.type(threshold)
+    least = least if float(least) >= threshold else np.nextafter(least, 2, dtype=costs.dtype)
+    xp, similarity = book.backend.xp, 1 - costs
+    return xp.where(similarity >= least, similarity, np.nan), xp.where(similarity >= least, ids, -1)

@@ -1,0 +1,120 @@
+"""The steps that any build shares: choose cells or the exact way, and solve them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distgpu.backend.protocol import Array
+from distgpu.neighbors.book import Book
+from distgpu.neighbors.cells import Cells, Membership, find_centres, usual_cells
+from distgpu.neighbors.costs import rates_of
+from distgpu.neighbors.dense import solve_some
+from distgpu.runtime.progress import Advanced, report
+
+COARSER, FEWEST_CELLS = 4, 8
+"""Each attempt has so many times fewer cells than the last."""
+EXACT_SHARE = 0.5
+"""Cells with a larger share of all the pairs save too little."""
+MOST_PLANS = 100
+
+
+class RecallError(ValueError):
+    """The goal is out of reach, but for an exact search that nobody expected."""
+
+
+class Progress(NamedTuple):
+    attempts: int = 0
+    centres: Array = None
+    overlap: int = 0
+    """How many cells a row is in. 0 while those are to be chosen. With no centres, it is exact."""
+    position: int = 0
+    is_solved: bool = False
+    rounds: int = 0
+    recall: float = 0.0
+    done: bool = False
+
+
+EXACT = Progress(overlap=1)
+
+
+class Ladder:
+    """It holds only what it can make again from a `Progress`."""
+
+    def __init__(self, book: Book) -> None:
+        self._book = book
+        self._cells: tuple[int, Cells] | None = None
+        self._membership: tuple[Any, Membership] | None = None
+
+    @property
+    def planned_seconds(self) -> float:
+        table = self._book.table
+        shape = table.n_rows, table.width, self._book.length, usual_cells(table.n_rows)
+        return rates_of(table.backend).descent(*shape)
+
+    def seconds(self, pairs: float) -> float:
+        return pairs * rates_of(self._book.backend).pair(self._book.table.width)
+
+    def first_state(self) -> Progress:
+        book = self._book
+        is_cheaper = self.seconds(book.table.n_rows**2) <= self.planned_seconds
+        return (
+            EXACT
+            if book.goal.method == "exact" or (book.goal.method == "auto" and is_cheaper)
+            else Progress()
+        )
+
+    def with_new_centres(self, state: Progress) -> Progress | None:
+        """None if there would be too few."""
+        count = usual_cells(self._book.table.n_rows) // COARSER**state.attempts
+        if count < FEWEST_CELLS:
+            return None
+        report(Advanced("cells"))
+        centres = find_centres(self._book, count, state.attempts)
+        return state._replace(attempts=state.attempts + 1, centres=centres)
+
+    def cells(self, state: Progress) -> Cells:
+        if not self._cells or self._cells[0] != state.attempts:
+            self._cells = self._membership = None
+            self._cells = state.attempts, Cells(self._book, state.centres)
+        return self._cells[1]
+
+    def with_overlap(self, state: Progress, overlap: int | None) -> Progress:
+        """With None, or if those cells would save too little, the exact way."""
+        pairs = everything = float(self._book.table.n_rows) ** 2
+        if (
+            overlap is None
+            or (pairs := self.cells(state).pairs(overlap)) > everything * EXACT_SHARE
+        ):
+            state, overlap, pairs = state._replace(centres=None), 1, everything
+        if (plans := self.seconds(pairs) / self.planned_seconds) > MOST_PLANS:
+            raise RecallError(
+                f"The recall reached is {state.recall:.3f}, and {self._book.goal.recall:g} would "
+                f"take about {plans:,.0f} times as long as was planned: these rows have too little "
+                "structure for a shortcut. Ask for a lower recall, or pass recall=1 to pay for an "
+                "exact search, or reduce the rows' dimension first."
+            )
+        return state._replace(overlap=overlap, position=0, is_solved=False)
+
+    def membership(self, state: Progress, overlap: int) -> Membership:
+        if state.centres is None:
+            self._cells = self._membership = None
+            return Membership(None, np.array([0, self._book.table.n_rows]))
+        if not self._membership or self._membership[0] != (state.attempts, overlap):
+            self._membership = None
+            cells, least = self.cells(state), self._book.length + 1
+            self._membership = (state.attempts, overlap), cells.membership(overlap, least)
+        return self._membership[1]
+
+    def solve_some(self, state: Progress) -> Progress:
+        membership = self.membership(state, state.overlap)
+        position, end = (
+            solve_some(self._book, membership, state.position),
+            int(membership.edges[-1]),
+        )
+        report(Advanced("exact search" if state.centres is None else "cells", position, end))
+        state = state._replace(position=position, is_solved=position == end)
+        return (
+            state._replace(recall=1.0, done=True)
+            if state.is_solved and state.centres is None
+            else state
+        )
