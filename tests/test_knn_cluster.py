@@ -56,6 +56,17 @@ def test_either_side_may_take_any_form(anywhere, tmp_path, forms):
         assert len({workers[0] for key, workers in held.items() if "batch-" in str(key)}) == 3
 
 
+def test_the_client_never_holds_the_results(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(MODEL_BYTES, 50_000_000)
+    path = store(tmp_path / "x", DATA)
+    knn(path, path, 1)  # imports
+    tracemalloc.start()
+    found = knn(path, path, 1000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < sum(array.nbytes for array in found) / 4
+
+
 def test_short_data_goes_to_the_queries(client, tmp_path):
     found = knn(store(tmp_path / "q", DATA), QUERIES)
     assert_same_arrays(found, truth(DATA, QUERIES))
@@ -109,7 +120,7 @@ def test_results_that_cannot_fit_are_refused_with_their_size(anywhere, tmp_path)
 
 def test_both_sides_may_exceed_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(MODEL_BYTES, 1 << 30)
-    data, order = gaussian(4400, 600), np.random.default_rng(0).permutation(4400)
+    data, order = gaussian(2200, 600, np.float64), np.random.default_rng(0).permutation(2200)
     sides = {"q": data[order], "x": data}
     paths = [store(tmp_path / name, rows, 64, compressors=None) for name, rows in sides.items()]
     with dask.config.set({"distgpu.memory-limit": "10MB", "distgpu.backend": "cpu"}):

@@ -91,9 +91,8 @@ class _Scanner:
         best = found.best
         assert best is not None
         if met:
-            best = _merged(
-                self._backend, Neighbours(state.costs, state.ids), best, self._task.search.k
-            )
+            earlier = Neighbours(state.costs, state.ids)
+            best = _merged(self._backend, earlier, best, self._task.search.k)
         met = _joined(met + found.met)
         own = self._queries_digest(self._queries, start)
         data_digest = (state.data_digest + found.digest) % MODULUS

@@ -83,8 +83,8 @@ class Batches(NamedTuple):
 
     def changed(self) -> ValueError:
         return ValueError(
-            f"{self.name} or {self.table_name} changed while the job was reading them, or since. Write them to files "
-            "that nothing else changes, and run it again."
+            f"{self.name} or {self.table_name} changed while the job was reading them, or since. "
+            "Write them to files that nothing else changes, and run it again."
         )
 
 

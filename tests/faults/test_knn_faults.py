@@ -13,7 +13,7 @@ from distgpu.runtime import progress
 from tests.faults import traps
 from tests.faults.fleet import PATIENCE, end, spawn
 from tests.faults.jobs import SETTINGS, assert_workers_are_freed
-from tests.faults.traps import die
+from tests.faults.traps import die, run_out_of_memory
 from tests.knn_jobs import BATCH, BATCH_BYTES, DATA, MODEL_BYTES, QUERIES, K, true_neighbours
 from tests.oracles import assert_same_arrays, store
 from tests.workflow.helpers import write_workflow
@@ -76,6 +76,15 @@ def test_a_lost_worker_costs_one_leg(fleet, client, set_trap, events, paths, cou
     assert answered(events) == sorted(answered(events))
     del found
     assert_workers_are_freed(client)
+
+
+def test_streamed_rows_that_were_met_are_not_read_again(new_trap, monkeypatch, paths):
+    monkeypatch.setattr("distgpu.runtime.memory.STREAMED_BYTES", 256 * DATA[0].nbytes)
+    loaded = []
+    traps.before(traps.LOAD, lambda _, span, *rest: loaded.append(span.start))
+    new_trap(SEARCH, run_out_of_memory, call=8).set()  # in the third block
+    assert_same_arrays(knn(QUERIES[:BATCH], paths[1]), true_neighbours(QUERIES[:BATCH]))
+    assert loaded == [0, 256, 512, 512, 768, 1024, 1280]
 
 
 def test_a_worker_may_be_lost_as_dask_takes_its_batch(fleet, client, set_trap, events, paths):
