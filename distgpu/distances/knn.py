@@ -1,11 +1,10 @@
 """Exact k nearest rows. Short data goes to every worker, and longer data is spread over them."""
 
 import math
-import os
 from contextlib import nullcontext
 from functools import partial
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from distgpu.backend.selection import PAIR_BYTES
 from distgpu.distances import views
 from distgpu.distances.choices import distance_for
 from distgpu.distances.neighbours import Search
+from distgpu.distances.pairwise import Path, StorageOptions, _check_output
 from distgpu.distances.scan import Task, scan
 from distgpu.runtime.batches import BatchedJob, reading_bytes
 from distgpu.runtime.block import Block
@@ -24,8 +24,6 @@ from distgpu.runtime.job import Job, Work
 from distgpu.runtime.jobs import checkpoint_for, map_rows, map_rows_lazily
 from distgpu.runtime.results import save_arrays
 from distgpu.runtime.settings import memory_limit, snapshot_share
-
-Path: TypeAlias = str | os.PathLike[str] | None
 
 MODEL_BYTES, SEARCH_BYTES = 1 << 30, 1 << 29
 """The most that is sent to every worker, and that a search takes. A memory limit lowers both."""
@@ -38,7 +36,9 @@ def knn(
     metric: str = "euclidean",
     p: float = 2,
     out: Path = None,
+    *,
     checkpoint: Path = None,
+    storage_options: StorageOptions = None,
 ) -> tuple[Any, Any]:
     """Find the `k` nearest rows of `data` for each query, exactly: best first, then lowest index.
 
@@ -55,6 +55,8 @@ def knn(
         Where to save the results, as the Zarr arrays `distances` and `indices` of one group.
     checkpoint : path or URL
         A folder from which a killed run goes on.
+    storage_options : dict
+        For the file system of `out`, as fsspec takes them.
 
     Returns
     -------
@@ -85,14 +87,14 @@ def knn(
             return map_rows_lazily(job, answer, task.whole(rows), always=True)
         return map_rows(job, answer, task.whole(rows))
 
+    _check_output(out, storage_options)
     if out is None:
         return find(checkpoint, lazily=False)
     from distgpu.formats.location import Location
-    from distgpu.formats.saved import check_target
     from distgpu.runtime.checkpoint import folder_beside
 
-    check_target(out)
-    target, needs_folder = Location.of(out), checkpoint is None and job.rows is not asking
+    target = Location.of(out, storage_options)
+    needs_folder = checkpoint is None and job.rows is not asking
     with folder_beside(target) if needs_folder else nullcontext(checkpoint) as folder:
         arrays = dict(zip(("distances", "indices"), find(folder, lazily=True), strict=True))
         return save_arrays(target, "knn", parameters, arrays)

@@ -186,7 +186,7 @@ class Compute:
     def _parameters(self) -> Parameters:
         """By the keys of a step, which calls `X` `data`."""
         own = inspect.signature(self.function).parameters
-        names = (name for name in own if name not in ("out", "checkpoint"))
+        names = (name for name in own if name not in ("out", "checkpoint", "storage_options"))
         return {"data" if name == "X" else name: own[name] for name in names}
 
 

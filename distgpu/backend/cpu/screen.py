@@ -41,7 +41,7 @@ class Frame(NamedTuple):
 
 
 @compiled(fastmath={"reassoc"})
-def _squared_length(row: np.ndarray) -> float:
+def squared_length(row: np.ndarray) -> float:
     total = 0.0
     for column in range(len(row)):
         total += np.float64(row[column]) ** 2
@@ -62,7 +62,7 @@ def _place(
             offset = row[column] - origin[column]
             clamped += not abs(offset) < limit
             out[column] = min(max(offset, -limit), limit) * scale
-        squares[slot], wild[slot] = _squared_length(out), clamped > 0
+        squares[slot], wild[slot] = squared_length(out), clamped > 0
     return placed, squares, wild
 
 

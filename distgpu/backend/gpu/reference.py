@@ -4,6 +4,7 @@ import cupy as cp
 import triton
 import triton.language as tl
 
+from distgpu.backend.gpu.arithmetic import square_root
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, form_of, is_blank, listed, load_rows, tile_slots
 from distgpu.backend.metrics import Metric
@@ -67,12 +68,6 @@ def _boosted_squares(
 
 
 @triton.jit
-def _root(x: tl.tensor) -> tl.tensor:
-    """Correctly rounded, which `tl.sqrt` is in float64 only."""
-    return tl.sqrt(x) if x.dtype == tl.float64 else tl.sqrt_rn(x)
-
-
-@triton.jit
 def reference(
     x: tl.tensor,
     x_units: tl.tensor,
@@ -91,7 +86,7 @@ def reference(
         if x_units is not None and y_units is not None:
             blank = is_blank(x_units, x_ids) | is_blank(y_units, y_ids)
             sums, undo = tl.where(blank, 2.0, sums), tl.where(blank, 1.0, undo)
-        result = _root(sums) * undo if METRIC.root else sums * METRIC.factor * undo * undo
+        result = square_root(sums) * undo if METRIC.root else sums * METRIC.factor * undo * undo
     return result
 
 
@@ -102,6 +97,7 @@ def _measure(
     x_units: tl.tensor,
     y: tl.tensor,
     y_units: tl.tensor,
+    order: tl.tensor,
     labels: tl.tensor,
     count: tl.tensor,
     columns: tl.tensor,
@@ -111,7 +107,7 @@ def _measure(
     """One distance for each row, or with `columns` a matrix of so many for each."""
     slots, exists = tile_slots(tl.program_id(0), count, FORM.tile_rows)
     if columns is None:
-        x_ids, y_ids = slots, listed(labels, slots).to(tl.int64)
+        x_ids, y_ids = listed(order, slots), listed(labels, slots).to(tl.int64)
     else:
         x_ids, y_ids = slots // columns, slots % columns
     tl.store(out + slots, reference(x, x_units, x_ids, y, y_units, y_ids, FORM, METRIC), exists)
@@ -121,7 +117,7 @@ def _measure(
 def _find_units(units: tl.tensor, x: tl.tensor, count: tl.tensor, FORM: tl.constexpr) -> None:
     ids, exists = tile_slots(tl.program_id(0), count, FORM.tile_rows)
     sums, boosts, _ = _boosted_squares(x, None, ids, None, None, None, FORM)
-    lengths = _root(sums)
+    lengths = square_root(sums)
     inverses = 1 / lengths if FORM.real == tl.float64 else tl.div_rn(1.0, lengths)
     tl.store(units + 2 * ids, boosts, exists)
     # A row that is not finite must not pass for an all-zero one.
@@ -140,11 +136,16 @@ def prepare(values: Array, metric: Metric, precision: Precision) -> Rows:
 
 
 def _distances(
-    rows: Rows, centres: Rows, labels: Array | None, columns: int | None, metric: Metric
+    rows: Rows,
+    centres: Rows,
+    order: Array | None,
+    labels: Array | None,
+    columns: int | None,
+    metric: Metric,
 ) -> Array:
-    form, count = form_of(rows), len(rows.values) * (columns or 1)
+    form, count = form_of(rows), len(rows.values if order is None else order) * (columns or 1)
     out = cp.empty(count, rows.precision.dtype)
-    arrays = out, rows.values, rows.units, centres.values, centres.units, labels
+    arrays = out, rows.values, rows.units, centres.values, centres.units, order, labels
     _measure(
         ceil_div(count, form.tile_rows),
         *arrays,
@@ -157,10 +158,12 @@ def _distances(
     return out
 
 
-def pair_distances(rows: Rows, centres: Rows, labels: Array | None, metric: Metric) -> Array:
-    return _distances(rows, centres, labels, None, metric)
+def pair_distances(
+    rows: Rows, centres: Rows, labels: Array | None, metric: Metric, order: Array | None = None
+) -> Array:
+    return _distances(rows, centres, order, labels, None, metric)
 
 
 def matrix(rows: Rows, centres: Rows, metric: Metric) -> Array:
     columns = len(centres.values)
-    return _distances(rows, centres, None, columns, metric).reshape(-1, columns)
+    return _distances(rows, centres, None, None, columns, metric).reshape(-1, columns)
