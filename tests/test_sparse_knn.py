@@ -9,18 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.neighbors import NearestNeighbors
 
+from distgpu import knn
 from distgpu.backend.metrics import DISTANCES
-from distgpu.distances.choices import distance_for
-from distgpu.distances.sparse import sparse_knn
-from distgpu.runtime.sparse_inputs import as_sparse_input
 from tests.conftest import needs_gpu
 from tests.matrix_oracles import assert_true_distances, true_distances
 from tests.test_sparse import drawn
-
-
-def knn(queries, data, k, metric="euclidean", p=2):
-    sides = as_sparse_input(queries, "queries"), as_sparse_input(data, "data")
-    return sparse_knn(*sides, k, distance_for(metric, p))
 
 
 def in_many_blocks(data):

@@ -1,11 +1,10 @@
 """Exact k nearest rows. Short data goes to every worker, and longer data is spread over them."""
 
 import math
-import os
 from contextlib import nullcontext
 from functools import partial
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +15,18 @@ from distgpu.backend.selection import PAIR_BYTES
 from distgpu.distances import views
 from distgpu.distances.choices import distance_for
 from distgpu.distances.neighbours import Search
+from distgpu.distances.pairwise import sides
 from distgpu.distances.scan import Task, scan
+from distgpu.distances.sparse import sparse_knn
 from distgpu.runtime.batches import BatchedJob, reading_bytes
 from distgpu.runtime.block import Block
-from distgpu.runtime.inputs import Input, Origin, as_input, require_same_width
+from distgpu.runtime.inputs import Input, Origin, require_same_width
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.jobs import checkpoint_for, map_rows, map_rows_lazily
+from distgpu.runtime.output import Path, StorageOptions, check_output
 from distgpu.runtime.results import save_arrays
 from distgpu.runtime.settings import memory_limit, snapshot_share
-
-Path: TypeAlias = str | os.PathLike[str] | None
+from distgpu.runtime.sparse_inputs import SparseInput
 
 MODEL_BYTES, SEARCH_BYTES = 1 << 30, 1 << 29
 """The most that is sent to every worker, and that a search takes. A memory limit lowers both."""
@@ -38,14 +39,16 @@ def knn(
     metric: str = "euclidean",
     p: float = 2,
     out: Path = None,
+    *,
     checkpoint: Path = None,
+    storage_options: StorageOptions = None,
 ) -> tuple[Any, Any]:
     """Find the `k` nearest rows of `data` for each query, exactly: best first, then lowest index.
 
     Parameters
     ----------
-    queries : array, Dataset or path of shape (n, d)
-    data : array, Dataset or path of shape (m, d)
+    queries : array, sparse matrix, Dataset or path of shape (n, d)
+    data : array, sparse matrix, Dataset or path of shape (m, d)
         Either or both may be larger than memory.
     k : int
         From 1 to m.
@@ -55,6 +58,8 @@ def knn(
         Where to save the results, as the Zarr arrays `distances` and `indices` of one group.
     checkpoint : path or URL
         A folder from which a killed run goes on.
+    storage_options : dict
+        For the file system of `out`, as fsspec takes them.
 
     Returns
     -------
@@ -68,13 +73,21 @@ def knn(
     >>> knn([[0.0, 0.0]], [[3.0, 4.0], [0.0, 1.0], [9.0, 9.0]], 2)
     (array([[1., 5.]]), array([[1, 0]]))
     """
-    asking, rows = as_input(queries, "queries"), as_input(data, "data")
-    job, task = knn_job(asking, rows, k, metric, p)
+    if data is None:
+        raise ValueError("data is None. Pass the rows to search, which may be the queries.")
+    asking, rows = sides(queries, data, "queries", "data")
+    require_neighbours(k, rows.shape[0])
+    check_output(out, storage_options)
     parameters = {"k": int(k), "metric": metric, "p": p}
+    if isinstance(asking, SparseInput):
+        refuse_checkpoint(checkpoint)
+        found = sparse_knn(asking, rows, int(k), distance_for(metric, p))
+        return found if out is None else _save(out, storage_options, parameters, found)
+    job, task = knn_job(asking, rows, k, metric, p)
 
     def find(folder: Any, lazily: bool) -> tuple[Any, ...]:
-        sides = [(side.shape, side.dtype.name) for side in (asking, rows)] if folder else ()
-        kept = checkpoint_for(folder, job, parameters | {"sides": sides})
+        shapes = [(side.shape, side.dtype.name) for side in (asking, rows)] if folder else ()
+        kept = checkpoint_for(folder, job, parameters | {"sides": shapes})
         if job.rows is not asking:
             batched = BatchedJob(job, partial(scan, task), asking, _result_types(task), kept)
             return batched.run(lazily)
@@ -88,14 +101,31 @@ def knn(
     if out is None:
         return find(checkpoint, lazily=False)
     from distgpu.formats.location import Location
-    from distgpu.formats.saved import check_target
     from distgpu.runtime.checkpoint import folder_beside
 
-    check_target(out)
-    target, needs_folder = Location.of(out), checkpoint is None and job.rows is not asking
-    with folder_beside(target) if needs_folder else nullcontext(checkpoint) as folder:
-        arrays = dict(zip(("distances", "indices"), find(folder, lazily=True), strict=True))
-        return save_arrays(target, "knn", parameters, arrays)
+    needs_folder = checkpoint is None and job.rows is not asking
+    beside = partial(folder_beside, Location.of(out, storage_options))
+    with beside() if needs_folder else nullcontext(checkpoint) as folder:
+        return _save(out, storage_options, parameters, find(folder, lazily=True))
+
+
+def _save(
+    out: Any, options: StorageOptions, parameters: dict[str, Any], found: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    from distgpu.formats.location import Location
+
+    arrays = dict(zip(("distances", "indices"), found, strict=True))
+    return save_arrays(Location.of(out, options), "knn", parameters, arrays)
+
+
+def require_neighbours(k: int, most: int, among: str = "rows of data") -> None:
+    if isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= k <= most:
+        raise ValueError(f"k must be a whole number from 1 to the {most:,} {among}, not {k!r}.")
+
+
+def refuse_checkpoint(checkpoint: Path) -> None:
+    if checkpoint is not None:
+        raise ValueError("Sparse rows are searched with no checkpoint. Leave that out.")
 
 
 def knn_job(queries: Input, data: Input, k: int, metric: str, p: float) -> tuple[Job, Task]:
@@ -103,10 +133,7 @@ def knn_job(queries: Input, data: Input, k: int, metric: str, p: float) -> tuple
     distance, precision = distance_for(metric, p), precision_for(queries.dtype, data.dtype)
     require_same_width(queries, data)
     (count, width), length = queries.shape, data.shape[0]
-    if isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= k <= length:
-        raise ValueError(
-            f"k must be a whole number from 1 to the {length:,} rows of data, not {k!r}."
-        )
+    require_neighbours(k, length)
     share, row_bytes = memory_limit() / 4, 3 * width * precision.dtype.itemsize
     room = min(SEARCH_BYTES, share, 2 * PAIR_BYTES * length * (count + width))
     task = Task(Search(distance.measure, int(k), precision, int(room)), distance.view)

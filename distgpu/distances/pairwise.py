@@ -1,9 +1,7 @@
 """Whole matrices of distances and of Gram kernels."""
 
-import os
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +16,9 @@ from distgpu.runtime.inputs import Home, Input, Origin, as_input, require_same_w
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import map_rows_lazily
 from distgpu.runtime.memory import NoRoomError
+from distgpu.runtime.output import Path, StorageOptions, check_output
 from distgpu.runtime.results import mapping_work, write_array
 from distgpu.runtime.sparse_inputs import SparseInput, as_sparse_input, is_sparse
-
-Path: TypeAlias = str | os.PathLike[str] | None
-StorageOptions: TypeAlias = dict[str, Any] | None
 
 MAX_COLUMNS = 100_000_000
 
@@ -99,11 +95,11 @@ def pairwise_kernels(
     return _matrix(rows, others, distance, finish, out, storage_options)
 
 
-def sides(X: Any, Y: Any, name: str = "X") -> tuple[Any, Any]:
+def sides(X: Any, Y: Any, name: str = "X", other_name: str = "Y") -> tuple[Any, Any]:
     """Two `Input`s, or two `SparseInput`s."""
     convert: Any = as_sparse_input if is_sparse(X) or is_sparse(Y) else as_input
     rows = convert(X, name)
-    others = rows if Y is None else convert(Y, "Y")
+    others = rows if Y is None else convert(Y, other_name)
     require_same_width(rows, others)
     return rows, others
 
@@ -122,23 +118,6 @@ def matrix_job(rows: Input, others: Input, distance: Distance) -> Job:
     return Job(rows, EUCLIDEAN, precision, work._replace(row_copies=copies))
 
 
-def _check_output(out: Path, storage_options: StorageOptions) -> None:
-    if out is None:
-        if storage_options is not None:
-            raise ValueError(
-                "storage_options are for out, which is not given. Give an input's to distgpu.open."
-            )
-        return
-    if not (isinstance(out, os.PathLike) or (isinstance(out, str) and out)):
-        given = "an empty string" if isinstance(out, str) else type(out).__name__
-        raise ValueError(f"out must be the path or URL of a Zarr array to write, not {given}.")
-    if not isinstance(storage_options, Mapping | None):
-        raise ValueError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
-    from distgpu.formats.saved import check_target
-
-    check_target(out, storage_options=storage_options)
-
-
 def _matrix(
     rows: Input,
     others: Input,
@@ -147,7 +126,7 @@ def _matrix(
     out: Path,
     storage_options: StorageOptions,
 ) -> Any:
-    _check_output(out, storage_options)
+    check_output(out, storage_options)
     if isinstance(rows, SparseInput) and isinstance(others, SparseInput):
         matrix = sparse_matrix(rows, others, distance, finish, lazily=out is not None)
         return matrix if out is None else write_array(out, matrix, storage_options)

@@ -38,15 +38,15 @@ def host_room(worker: Any = None) -> float:
 
 def machine_room(backend: str) -> Room:
     host = psutil.virtual_memory().available * HOST_SHARE
-    return Room(host if backend == "cpu" else _gpu_room(), host)
+    return Room(host if backend == "cpu" else gpu_room(), host)
 
 
 def measure_room(backend: str, worker: Any = None) -> Room:
     host = host_room(worker)
-    return Room(host if backend == "cpu" else _gpu_room(), host)
+    return Room(host if backend == "cpu" else gpu_room(), host)
 
 
-def _gpu_room() -> float:
+def gpu_room() -> float:
     return get_backend("gpu").free_memory() * DEVICE_SHARE
 
 
@@ -78,7 +78,7 @@ def plan_here(job: Job, backend: str, limit: float, ceiling: float = math.inf) -
         return plan
     on_device = backend == "gpu" and job.rows.home is Home.DEVICE
     return _plan(
-        job, backend, Room(_gpu_room()) if on_device else measure_room(backend), limit, ceiling
+        job, backend, Room(gpu_room()) if on_device else measure_room(backend), limit, ceiling
     )
 
 

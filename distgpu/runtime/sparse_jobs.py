@@ -16,7 +16,7 @@ from distgpu.backend.sparse import ENTRY_BYTES, ROW_BYTES, SparseRows, with_post
 from distgpu.runtime.inputs import Origin
 from distgpu.runtime.memory import CHUNK_BYTES, NoRoomError, OverLimitError, Room
 from distgpu.runtime.results import taking_turns
-from distgpu.runtime.room import DEVICE_SHARE, SMALL_BYTES, measure_room
+from distgpu.runtime.room import SMALL_BYTES, gpu_room, measure_room
 from distgpu.runtime.settings import backend_setting, memory_limit
 from distgpu.runtime.sparse_inputs import SparseInput
 
@@ -132,7 +132,7 @@ def _plan(
 def _room(rows: SparseInput, backend: str) -> Room:
     """Measuring the host takes time, and work that stays on a GPU needs none of its memory."""
     if backend == "gpu" and on_gpu(rows.values):
-        return Room(get_backend(backend).free_memory() * DEVICE_SHARE)
+        return Room(gpu_room())
     return measure_room(backend)
 
 
