@@ -103,9 +103,18 @@ def test_what_cannot_fit_is_refused_with_its_size(backend):
     rows = sparse.csr_array((10**6, 5), dtype=np.float32)
     with pytest.raises(ValueError, match=r"10\.91 TiB .*lower k"):
         knn(rows, rows, 10**6)
-    limit = dask.config.set({"distgpu.memory-limit": "1MB"})
-    with limit, pytest.raises(ValueError, match=r"needs at least .* for all of data"):
-        knn(rows[:1], rows, 1)
+    with dask.config.set({"distgpu.memory-limit": "1MB"}), pytest.raises(ValueError, match="TiB"):
+        knn(rows, rows, 10**6)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "inner_product"])
+@pytest.mark.parametrize("k", [3, 250])
+def test_data_larger_than_the_limit(backend, metric, k):
+    rows = sparse.random_array((300, 200), density=0.05, format="csr", rng=0)
+    with dask.config.set({"distgpu.memory-limit": 150_000}):
+        found = knn(rows[:7], rows, k, metric)
+    for array, expected in zip(found, knn(rows[:7], rows, k, metric), strict=True):
+        assert_array_equal(array, expected, strict=True)
 
 
 @needs_gpu

@@ -1,6 +1,7 @@
 """Arrays on the host and on a GPU, for code that may run where CuPy is missing."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,16 @@ def pieces_of(start: int, stop: int, row_bytes: int) -> list[tuple[int, int]]:
     """Cut rows that are in memory into ranges for threads to copy."""
     step = max(1, PIECE_BYTES // row_bytes)
     return [(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+
+def runs_within(totals: np.ndarray, most: float, longest: int = sys.maxsize) -> list[range]:
+    """From running totals, runs of items that add up to `most` or less, or are single."""
+    runs, start = [], 0
+    while start < len(totals):
+        fitting = int(np.searchsorted(totals, most + (totals[start - 1] if start else 0), "right"))
+        runs.append(range(start, max(start + 1, min(fitting, start + longest))))
+        start = runs[-1].stop
+    return runs
 
 
 def copying(array: np.ndarray) -> tuple[list[tuple[int, int]], Callable[..., None]]:

@@ -1,6 +1,5 @@
 """A graph's neighbour lists while it is built, and what a local join needs of them."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,13 +29,3 @@ class Standing(NamedTuple):
     ids: Array
     known: Array
     worst: Array
-
-
-def runs_within(totals: np.ndarray, most: int) -> Iterator[slice]:
-    """From running totals, runs of items that add up to `most` or less, or are single."""
-    start = 0
-    while start < len(totals):
-        spent = totals[start - 1] if start else 0
-        stop = max(start + 1, int(np.searchsorted(totals, spent + most, side="right")))
-        yield slice(start, stop)
-        start = stop

@@ -56,11 +56,7 @@ class Search(NamedTuple):
         return reduce(partial(self.merge, backend), map(in_tile, range(0, len(rows), length)))
 
     def merge(self, backend: Backend, best: Neighbours, later: Neighbours) -> Neighbours:
-        """With neighbours whose ids are all higher. Fewer than k are all kept."""
-        xp = backend.xp
-        costs, ids = (xp.concatenate(pair, axis=1) for pair in zip(best, later, strict=True))
-        costs, columns = backend.least(costs, min(self.k, ids.shape[1]))
-        return Neighbours(costs, xp.take_along_axis(ids, columns, 1))
+        return merged(backend, self.k, best, later)
 
     @property
     def _entries(self) -> int:
@@ -97,6 +93,23 @@ class Search(NamedTuple):
             costs = backend.sum_terms(x.take(slice(start, start + step)), y, self.measure)
             parts.append(backend.least(costs, k))
         return Neighbours.stacked(backend.xp, parts)
+
+
+def merged(backend: Backend, k: int, best: Neighbours, later: Neighbours) -> Neighbours:
+    """With neighbours whose ids are all higher. Fewer than k are all kept."""
+    xp = backend.xp
+    costs, ids = (xp.concatenate(pair, axis=1) for pair in zip(best, later, strict=True))
+    costs, columns = backend.least(costs, min(k, ids.shape[1]))
+    return Neighbours(costs, xp.take_along_axis(ids, columns, 1))
+
+
+def is_product(measure: Metric | Terms) -> bool:
+    return isinstance(measure, Metric) and measure.product
+
+
+def as_results(measure: Metric | Terms, best: Neighbours) -> tuple[Array, Array]:
+    """Subtracting gives every zero one sign, which negating would not."""
+    return 0 - best.costs if is_product(measure) else best.costs, best.ids
 
 
 def _some(rows: Rows, ids: Array) -> Rows:

@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.metrics import Distance, Metric, View
+from distgpu.backend.metrics import Distance, View
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.selection import Neighbours
 from distgpu.distances import views
-from distgpu.distances.neighbours import Search
+from distgpu.distances.neighbours import Search, as_results
 from distgpu.runtime import progress
 from distgpu.runtime.batches import MODULUS, Batch, Batches
 from distgpu.runtime.block import Block
@@ -45,8 +45,7 @@ class Task(NamedTuple):
         return views.whole(side, self._distance, self.search.precision)
 
     def results(self, best: Neighbours) -> tuple[Array, Array]:
-        is_product = isinstance(measure := self.search.measure, Metric) and measure.product
-        return 0 - best.costs if is_product else best.costs, best.ids
+        return as_results(self.search.measure, best)
 
 
 class Scanned(NamedTuple):

@@ -2,22 +2,33 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from distgpu.backend import terms
+from distgpu.backend.arrays import on_gpu
 from distgpu.backend.metrics import Distance, Finish, Metric, Terms, View
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend
-from distgpu.backend.selection import LEAST_BYTES
+from distgpu.backend.select import get_backend
+from distgpu.backend.selection import LEAST_BYTES, Neighbours
 from distgpu.backend.sparse import PAIR_BYTES, SparseRows, counts_before, empty_row, only, scaled
+from distgpu.distances.neighbours import as_results, is_product, merged
 from distgpu.distances.views import as_shares, require_distributions
 from distgpu.runtime.inputs import Origin
+from distgpu.runtime.settings import memory_limit
 from distgpu.runtime.sparse_inputs import SparseInput
-from distgpu.runtime.sparse_jobs import Comparison, compare_sparse, compare_sparse_lazily
+from distgpu.runtime.sparse_jobs import (
+    Comparison,
+    compare_sparse,
+    compare_sparse_lazily,
+    empty_results,
+    held_parts,
+)
 
+MERGING_BYTES = 1 << 30
 _SUM, _LARGEST = Terms(terms.plus), Terms(terms.gap, norm=float("inf"))
 _LENGTH = Terms(terms.squared_gap, root=True)
 
@@ -51,8 +62,29 @@ def sparse_knn(
         PAIR_BYTES + LEAST_BYTES,
         "Give the queries in parts, or lower k.",
     )
-    distances, indices = compare_sparse(queries, data, comparison)
-    return distances, indices
+    backend, parts = (
+        get_backend("gpu" if on_gpu(queries.values) else "cpu"),
+        held_parts(data, comparison),
+    )
+    if len(parts) == 1:
+        return as_results(distance.measure, Neighbours(*compare_sparse(queries, data, comparison)))
+
+    def among(some: SparseInput, own: range) -> Neighbours:
+        wanted = min(k, len(own))
+        fewer = comparison._replace(compare=partial(_neighbours, distance, wanted), columns=wanted)
+        costs, ids = compare_sparse(some, data.part(own), fewer)
+        return Neighbours(costs, ids + own.start)
+
+    count = queries.shape[0]
+    best = Neighbours(*empty_results(queries, comparison))
+    step = max(1, int(min(MERGING_BYTES, memory_limit() / 4)) // (PAIR_BYTES * k))
+    for start in range(0, count, step):
+        some = queries.part(range(start, min(start + step, count)))
+        best.put(
+            slice(start, start + step),
+            reduce(partial(merged, backend, k), map(partial(among, some), parts)),
+        )
+    return as_results(distance.measure, best)
 
 
 def _as_terms(measure: Metric | Terms) -> Terms:
@@ -90,10 +122,8 @@ def _neighbours(
     distance: Distance, k: int, backend: Backend, rows: SparseRows, others: SparseRows
 ) -> tuple[Array, Array]:
     (matrix,) = _matrix(distance, None, backend, rows, others)
-    is_product = isinstance(distance.measure, Metric) and distance.measure.product
-    # Subtracting gives every zero one sign, which negating would not.
-    costs, ids = backend.least(backend.xp.subtract(0, matrix, matrix) if is_product else matrix, k)
-    return 0 - costs if is_product else costs, ids
+    is_negated = is_product(distance.measure)
+    return backend.least(backend.xp.negative(matrix, matrix) if is_negated else matrix, k)
 
 
 def _viewed(distance: Distance, backend: Backend, rows: SparseRows, origin: Origin) -> SparseRows:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.utils import format_bytes
 
-from distgpu.backend.arrays import on_gpu, to_gpu, to_host
+from distgpu.backend.arrays import on_gpu, runs_within, to_gpu, to_host
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.select import get_backend, resolve_backend
 from distgpu.backend.sparse import ENTRY_BYTES, ROW_BYTES, SparseRows, with_postings
@@ -38,6 +38,10 @@ class Comparison(NamedTuple):
     advice: str
     """What to do if the results do not fit."""
 
+    @property
+    def row_bytes(self) -> int:
+        return self.columns * sum(dtype.itemsize for dtype in self.dtypes)
+
     def viewed(self, backend: Backend, rows: SparseInput) -> SparseRows:
         return self.view(backend, rows.load(backend, self.dtypes[0]), rows.origin)
 
@@ -61,8 +65,7 @@ def compare_sparse(rows: SparseInput, others: SparseInput, comparison: Compariso
 
     if len(blocks) == 1:
         return parts(blocks[0])
-    xp = get_backend("gpu" if is_on_gpu else "cpu").xp
-    results = [xp.empty((rows.shape[0], comparison.columns), dtype) for dtype in comparison.dtypes]
+    results = empty_results(rows, comparison)
 
     def fill(own: range) -> None:
         for result, part in zip(results, parts(own), strict=True):
@@ -95,6 +98,29 @@ def _chunk(comparison: Comparison, name: str, rows: SparseInput, others: SparseR
         return to_host(comparison.compare(backend, block, others.moved(backend.asarray))[0])
 
 
+def empty_results(rows: SparseInput, comparison: Comparison) -> list[Array]:
+    name, shape = "gpu" if on_gpu(rows.values) else "cpu", (rows.shape[0], comparison.columns)
+    _require_room(shape[0], comparison, _room(rows, name).device)
+    return [get_backend(name).xp.empty(shape, dtype) for dtype in comparison.dtypes]
+
+
+def _require_room(count: int, comparison: Comparison, free: float) -> None:
+    if (size := count * comparison.row_bytes) > free:
+        raise NoRoomError(
+            f"The {count:,} x {comparison.columns:,} result needs {format_bytes(size)} of "
+            f"memory, and only {format_bytes(int(max(free, 0)))} is free. {comparison.advice}"
+        )
+
+
+def held_parts(others: SparseInput, comparison: Comparison) -> list[range]:
+    """Runs of the other rows that each leave half of the memory for the rows that meet them."""
+    costs = np.diff(others.offsets) * float(ENTRY_BYTES) + (ROW_BYTES + comparison.pair_bytes)
+    room = (
+        Room() if costs.sum() < SMALL_BYTES else _room(others, resolve_backend(backend_setting()))
+    )
+    return runs_within(np.cumsum(costs), min(memory_limit(), room.device) / 2)
+
+
 def _plan(
     rows: SparseInput, others: SparseInput, comparison: Comparison, backend: str, lazily: bool
 ) -> list[range]:
@@ -114,19 +140,15 @@ def _plan(
     if least > room.device:
         raise NoRoomError(f"{need}, and only {format_bytes(int(max(room.device, 0)))} is free.")
 
-    result_row = comparison.columns * sum(dtype.itemsize for dtype in comparison.dtypes)
+    result_row = comparison.row_bytes
     result = 0 if lazily else count * result_row
     is_beside = backend == "cpu" or on_gpu(rows.values)
-    if result > (free := room.device - least if is_beside else room.host):
-        raise NoRoomError(
-            f"The {count:,} x {comparison.columns:,} result needs {format_bytes(result)} of "
-            f"memory, and only {format_bytes(int(max(free, 0)))} is free. {comparison.advice}"
-        )
+    _require_room(count * (not lazily), comparison, room.device - least if is_beside else room.host)
     budget = min(limit, room.device - result * is_beside) - held
     if not is_beside:  # a block's part is on the host twice for a moment
         budget = min(budget, (room.host - result) * row_bytes / result_row)
     most_rows = CHUNK_BYTES // result_row if lazily else BLOCK_PAIRS // length
-    return _cut(np.cumsum(costs), budget, max(1, most_rows))
+    return runs_within(np.cumsum(costs), budget, most_rows)
 
 
 def _room(rows: SparseInput, backend: str) -> Room:
@@ -134,13 +156,3 @@ def _room(rows: SparseInput, backend: str) -> Room:
     if backend == "gpu" and on_gpu(rows.values):
         return Room(gpu_room())
     return measure_room(backend)
-
-
-def _cut(costs_so_far: np.ndarray, budget: float, most_rows: int) -> list[range]:
-    blocks, start = [], 0
-    while start < len(costs_so_far):
-        spent = costs_so_far[start - 1] if start else 0
-        fitting = int(np.searchsorted(costs_so_far, spent + budget, side="right"))
-        blocks.append(range(start, max(start + 1, min(fitting, start + most_rows))))
-        start = blocks[-1].stop
-    return blocks

@@ -79,10 +79,11 @@ def test_crowded_rows_meet_only_k_copies(sifted):
     assert sifted(data[[0, 0, 0, 0]], data, 3) == [("_sift_all", 4, 3000), ("_measure_all", 1, 502)]
 
 
-def test_rows_that_float16_cannot_tell_apart_get_more_room(sifted):
-    data = embeddings(np, 8000, 2) * 1000
-    data[4000:5500] = 5000 + embeddings(np, 1500, 2)
-    assert sifted(data[4000:4003], data, 1) == [("_sift_all", 3, 8000)] * 2
+def test_rows_that_float16_cannot_tell_apart_get_more_room(sifted, monkeypatch):
+    monkeypatch.setattr(sys.modules["distgpu.backend.gpu.top_k"], "LONGEST_STRIDE", 4)
+    data = embeddings(np, 1500, 2) * 1000
+    data[500:900] = 5000 + embeddings(np, 400, 2)
+    assert sifted(data[500:503], data, 1) == [("_sift_all", 3, 1500)] * 2
 
 
 def test_a_zero_row_under_cosine(sifted):

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from distgpu.backend.arrays import runs_within
 from distgpu.backend.cpu.device import blocks, compiled, side_by_side
 from distgpu.backend.cpu.screen import Frame, Screen
-from distgpu.backend.lists import MEMBERS, PROPOSAL_BYTES, Standing, runs_within
+from distgpu.backend.lists import MEMBERS, PROPOSAL_BYTES, Standing
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Rows
 
@@ -84,8 +85,8 @@ def local_join(
 
         side_by_side(mark, blocks(len(some), MEMBERS**2))
         for run in runs_within(np.cumsum(counts), room * 3 // 4 // PROPOSAL_BYTES):
-            slots, j = np.divmod(np.flatnonzero(marks[run]), MEMBERS)
-            places = some[run].ravel().astype(np.int64)
+            slots, j = np.divmod(np.flatnonzero(marks[run.start : run.stop]), MEMBERS)
+            places = some[run.start : run.stop].ravel().astype(np.int64)
             yield places[slots] << 32 | places[slots - slots % MEMBERS + j]
 
     step = room // 4 // JOIN_BYTES + 1

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from distgpu.backend import lists
-from distgpu.backend.arrays import to_host
+from distgpu.backend.arrays import runs_within, to_host
 from distgpu.backend.gpu.bounds import GROW
 from distgpu.backend.gpu.device import current_card
 from distgpu.backend.gpu.launch import Kernel
@@ -24,7 +24,7 @@ from distgpu.backend.gpu.sketch import (
     square_error,
 )
 from distgpu.backend.gpu.tiles import tiles_for
-from distgpu.backend.lists import PROPOSAL_BYTES, Standing, runs_within
+from distgpu.backend.lists import PROPOSAL_BYTES, Standing
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Array, Rows, pulse
 
@@ -82,11 +82,13 @@ def _join(
     # Most near pairs are known. An unsigned difference is 0 for those, and takes one instruction.
     UNSIGNED: tl.constexpr = tl.uint32 if ids.dtype.element_ty == tl.int32 else tl.uint64
     names = tl.load(ids + rows).to(UNSIGNED, bitcast=True)
-    gaps, negated = names[:, None] - names[None, :], (0 - names)[None, :]
+    is_near = ~(scores < thresholds[:, None]) & exists[:, None] & exists[None, :]
+    negated = (0 - names)[None, :]
+    gaps = tl.where(is_near, names[:, None] + negated, 0)
     for column in tl.range(0, length.to(tl.int32), loop_unroll_factor=8):
         neighbours = tl.load(known + rows * length + column).to(UNSIGNED, bitcast=True)
         gaps = tl.minimum(gaps, neighbours[:, None] + negated)
-    is_hopeful = ~(scores < thresholds[:, None]) & (gaps != 0) & exists[:, None] & exists[None, :]
+    is_hopeful = gaps != 0
 
     bits = tl.where(is_hopeful, (1 << slots % WORD)[None, :], 0)
     places = (join * MEMBERS + slots[:, None]) * WORDS + tl.arange(0, WORDS)[None, :]
@@ -136,10 +138,13 @@ def local_join(
         )
         starts, most = cp.cumsum(starts), room * 3 // 4 // PROPOSAL_BYTES
         fits = int(starts[-1]) <= most
-        for run in [slice(0, len(some))] if fits else runs_within(to_host(starts[1:]), most):
+        for run in [range(len(some))] if fits else runs_within(to_host(starts[1:]), most):
             pulse.get()()
             pairs = cp.empty(int(starts[run.stop] - starts[run.start]), np.int64)
             _list_pairs(
-                len(some[run]), pairs, marks[run], some[run], starts[run.start :], num_warps=1
+                len(run),
+                pairs,
+                *(array[run.start :] for array in (marks, some, starts)),
+                num_warps=1,
             )
             yield pairs

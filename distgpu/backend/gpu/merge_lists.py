@@ -72,7 +72,8 @@ def _merge_lists(
     start = tl.load(edges + tl.program_id(0))
     row, order = tl.load(targets + start), order + start
     costs, entries, length = costs + row * length, entries + row * length, length.to(tl.int32)
-    count, width = (tl.load(edges + tl.program_id(0) + 1) - start) * width, width.to(tl.uint32)
+    width = width.to(tl.int32)
+    count = (tl.load(edges + tl.program_id(0) + 1) - start).to(tl.int32) * width
     for first in range(0, count, CHUNK):
         slots = first + tl.arange(0, CHUNK)
         offers = tl.load(order + slots // width, slots < count, 0) * width + slots % width
