@@ -8,7 +8,7 @@ from distgpu.backend.metrics import EUCLIDEAN, Metric, Terms
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, Backend, Rows, pulse
 from distgpu.backend.selection import LEAST_BYTES, Neighbours
-from distgpu.distances.copies import find_copies
+from distgpu.distances.copies import without_copies
 
 TILE_QUERIES = 512
 """A tile of a matrix has room for so many queries, since one with fewer is slower to fill."""
@@ -67,23 +67,21 @@ class Search(NamedTuple):
     ) -> Neighbours:
         """What crowds a query is most often copies of one row, and only k of those can count."""
         assert isinstance(self.measure, Metric)
-        xp, top_k = backend.xp, partial(backend.top_k, k=k, metric=self.measure, room=self.room)
-        if min(len(x.values), len(y.values)) < LONG_SIDE:
+        top_k = partial(backend.top_k, k=k, metric=self.measure, room=self.room)
+
+        def search(x: Rows, y: Rows, limits: Array | None) -> Neighbours:
             best = top_k(x, y, gives_up=True, limits=limits)
-            if not len(rest := best.crowded()):
-                return best
-        else:
-            best = Neighbours.empty(xp, len(x.values), k, self.precision.dtype)
-            rest = xp.arange(len(x.values))
-        x, kept = _some(x, rest), xp.flatnonzero(find_copies(backend, y).earlier < k)
-        if limits is None:
-            distinct, places = xp.unique(find_copies(backend, x).originals, return_inverse=True)
-            x = _some(x, distinct)
-        else:
-            limits, places = xp.searchsorted(kept, limits[rest]), slice(None)
-        costs, ids = top_k(x, _some(y, kept), gives_up=False, limits=limits).take(places)
-        best.put(rest, Neighbours(costs, kept[ids]))
-        return best
+            if len(crowded := best.crowded()):
+                again, own = (
+                    partial(top_k, gives_up=False),
+                    None if limits is None else limits[crowded],
+                )
+                best.put(crowded, without_copies(backend, again, x.take(crowded), y, k, own))
+            return best
+
+        if min(len(x.values), len(y.values)) < LONG_SIDE:
+            return search(x, y, limits)
+        return without_copies(backend, search, x, y, k, limits)
 
     def _summed(self, backend: Backend, x: Rows, y: Rows, k: int) -> Neighbours:
         assert isinstance(self.measure, Terms)
@@ -110,8 +108,3 @@ def is_product(measure: Metric | Terms) -> bool:
 def as_results(measure: Metric | Terms, best: Neighbours) -> tuple[Array, Array]:
     """Subtracting gives every zero one sign, which negating would not."""
     return 0 - best.costs if is_product(measure) else best.costs, best.ids
-
-
-def _some(rows: Rows, ids: Array) -> Rows:
-    """The rows with these rising ids, which need no copy if they are all."""
-    return rows if len(ids) == len(rows.values) else rows.take(ids)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -142,6 +142,7 @@ def jitted(function: Callable[..., Real]) -> Any:
     return result
 
 
+@lru_cache
 def as_bits(number: float, precision: Precision) -> int:
     """A kernel takes no floats, and an array of one would cost a copy to the device."""
     with np.errstate(over="ignore"):

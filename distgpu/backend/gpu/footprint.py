@@ -14,7 +14,7 @@ from distgpu.backend.gpu.sum_terms import MOST_PADDING
 from distgpu.backend.gpu.tiles import CENTRE_PADDING, split_is_faster, tiles_for
 from distgpu.backend.gpu.tracker import SHORTLIST_CENTRES
 
-EDGE, CENTRE_EDGE, LEADER, LABEL, QUAD, STRIP = 12, 32, 12, 4, 16, 8
+EDGE, CENTRE_EDGE, LEADER, LABEL, QUAD, STRIP, HASH = 12, 32, 12, 4, 16, 8, 8
 LISTS = 96
 """Lists of rows and of moves, distances, and a sort's scratch."""
 AUTO_PRODUCTS = 8 << 20
@@ -26,7 +26,7 @@ def _matrix_footprint(searching: Searching) -> Footprint:
     """Both operations copy both sides, and a product lists the strips that it must mend."""
     size, others = searching.precision.dtype.itemsize, searching.centres
     units = 2 * size
-    staged = (searching.width + DEEPEST + 2) * size + units
+    staged = (searching.width + DEEPEST + 2) * size + units + HASH
     strips = STRIP * (others // FEWEST_OTHERS + 1)
     fixed = (others + 2 * MOST_PADDING) * staged + ROUNDING
     return Footprint(units * searching.metric.unit_rows, 0, staged + strips, fixed, ())

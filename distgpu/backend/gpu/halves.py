@@ -7,9 +7,10 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from distgpu.backend.gpu.digest import mixed
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.matrix_tiles import MatrixTiles
-from distgpu.backend.gpu.reference import _tree_sum
+from distgpu.backend.gpu.reference import tree_sum
 from distgpu.backend.gpu.rows import INFINITY, form_of, is_blank, load_rows, tile_slots
 from distgpu.backend.gpu.sketch import FAILED
 from distgpu.backend.metrics import Metric
@@ -32,6 +33,8 @@ class Staged(NamedTuple):
     """Each row's squared length or, for products, its doubt. `BLANK` if it has no direction."""
     undo: Array
     """The inverse of each row's scale."""
+    hashes: Array
+    """Of each row's values, unless it is for products."""
 
 
 @triton.jit
@@ -75,11 +78,11 @@ def _squares(
     """Infinity for a row whose distances must all be measured directly."""
     gains = tl.full(ids.shape, 1, FORM.real)
     if frame is None:
-        squares = _tree_sum(values, units, ids, None, None, None, gains, FORM, False)
+        squares = tree_sum(values, units, ids, None, None, None, gains, FORM, False)
     else:
         if FORM.real == tl.float32:
             gains *= gain_of(frame)
-        squares = _tree_sum(values, units, ids, frame + 2, None, ids * 0, gains, FORM, False)
+        squares = tree_sum(values, units, ids, frame + 2, None, ids * 0, gains, FORM, False)
     if units is not None:
         squares = tl.where(is_blank(units, ids), BLANK, squares)
     return tl.where(squares < FORM.precision.largest / 8, squares, INFINITY)
@@ -90,6 +93,7 @@ def _stage(
     staged: tl.tensor,
     all_sizes: tl.tensor,
     all_undo: tl.tensor,
+    all_hashes: tl.tensor,
     counters: tl.tensor,
     values: tl.tensor,
     units: tl.tensor,
@@ -115,11 +119,14 @@ def _stage(
         sizes = tl.where(largest < RANGE, sizes, INFINITY)
         tl.store(all_undo + slots, undo, exists)
 
+    hashes, spoiled = tl.full(ids.shape, 0, tl.uint64), tl.full(ids.shape, 0, FORM.real)
     for first in range(0, TILES.width, FORM.lanes):
         columns = first + tl.arange(0, FORM.lanes)
         tile = _placed(values, units, frame, ids, columns, FORM)
         loaded = load_rows(values, units, ids, columns, FORM)
-        tl.store(counters + FAILED + 0 * ids, 1, tl.sum(loaded - loaded, 1) != 0)
+        spoiled += tl.sum(loaded - loaded, 1)
+        if not PRODUCT:
+            hashes += tl.sum(mixed(loaded.to(FORM.bits, bitcast=True), columns[None, :]), 1)
         places = staged + slots[:, None] * (TILES.parts * TILES.width) + columns[None, :]
         inside = exists[:, None] & (columns[None, :] < TILES.width)
         if TILES.parts == 2:
@@ -132,6 +139,9 @@ def _stage(
         else:
             tl.store(places, tile, inside)
     tl.store(all_sizes + slots, sizes, exists)
+    tl.store(counters + FAILED + 0 * ids, 1, spoiled != 0)
+    if not PRODUCT:
+        tl.store(all_hashes + slots, hashes, exists)
 
 
 def stage(
@@ -147,6 +157,7 @@ def stage(
         cp.empty((padded, tiles.parts, tiles.width), np.float16 if tiles.parts == 2 else real),
         cp.empty(padded, real),
         cp.empty(padded, real),
+        None if metric.product else cp.empty(padded, np.uint64),
     )
     _stage(
         ceil_div(padded, form.tile_rows),

@@ -1,4 +1,4 @@
-"""How a matrix product is cut up: one table for Hopper, and a safe choice for other cards."""
+"""How a matrix product is cut up: measured on an H100, with a safe choice for other cards."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,7 +9,7 @@ from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import FLOAT32, Precision
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MatrixTiles:
     rows: int
     others: int
@@ -19,9 +19,7 @@ class MatrixTiles:
     stages: int
     registers: int | None = None
     steps: int = 1
-    direct: bool = False
-    band: int = 16
-    cache: str = ""
+    """Tiles of the others that one program meets. With more than one, it holds its rows."""
     parts: int = 2
     """A row is staged as two float16 halves, or whole."""
     width: int = 0
@@ -39,8 +37,8 @@ class MatrixTiles:
 # The first entry that holds a row's columns is taken; the last is for all wider rows.
 # A tile needs more threads than either side has rows, or Triton finishes it in a slower layout.
 _HOPPER = {
-    32: MatrixTiles(64, 64, depth=32, warps=4, stages=1),
-    128: MatrixTiles(128, 128, depth=32, warps=8, stages=4),
+    32: MatrixTiles(64, 64, depth=32, warps=4, stages=3, steps=8),
+    128: MatrixTiles(64, 64, depth=64, warps=4, stages=2, steps=8),
     None: MatrixTiles(128, 128, depth=64, warps=8, stages=3),
 }
 _SAFE = {None: MatrixTiles(128, 64, depth=32, warps=8, stages=3)}

@@ -13,7 +13,7 @@ from distgpu.backend.protocol import Array, Rows
 
 
 @triton.jit
-def _tree_sum(
+def tree_sum(
     x: tl.tensor,
     x_units: tl.tensor,
     x_ids: tl.tensor,
@@ -58,12 +58,12 @@ def _boosted_squares(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Sums of squares, the power of two that kept each in range, and its inverse."""
     ones = tl.full(x_ids.shape, 1, FORM.real)
-    sums = _tree_sum(x, x_units, x_ids, y, y_units, y_ids, ones, FORM, False)
+    sums = tree_sum(x, x_units, x_ids, y, y_units, y_ids, ones, FORM, False)
     small, fits = sums < FORM.precision.tiny, sums < FORM.precision.largest
     up, down = ones * FORM.precision.boost, ones * (1 / FORM.precision.boost)
     boosts = tl.where(small, up, tl.where(fits, ones, down))
     if tl.max((boosts != 1).to(tl.int32)) > 0:
-        sums = _tree_sum(x, x_units, x_ids, y, y_units, y_ids, boosts, FORM, False)
+        sums = tree_sum(x, x_units, x_ids, y, y_units, y_ids, boosts, FORM, False)
     return sums, boosts, tl.where(small, down, tl.where(fits, ones, up))
 
 
@@ -79,7 +79,7 @@ def reference(
     METRIC: tl.constexpr,
 ) -> tl.tensor:
     if METRIC.product:
-        result = _tree_sum(x, x_units, x_ids, y, y_units, y_ids, None, FORM, True)
+        result = tree_sum(x, x_units, x_ids, y, y_units, y_ids, None, FORM, True)
     else:
         sums, _, undo = _boosted_squares(x, x_units, x_ids, y, y_units, y_ids, FORM)
         sums = tl.where(sums == sums, sums, INFINITY)  # a difference overflowed
