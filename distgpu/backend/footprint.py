@@ -17,8 +17,8 @@ class Searching(NamedTuple):
     precision: Precision
     centres: int
     method: str = "auto"
-    """One of `nearest`'s, or "matrix" for `pairwise` and `sum_terms`, or "within room" for
-    operations that keep to a size that their caller counts."""
+    """One of `nearest`'s, "matrix" for `pairwise` and `sum_terms`, "neighbours" for a search
+    beside its room, or "within room" if the caller counts everything."""
 
 
 class Workspace(NamedTuple):

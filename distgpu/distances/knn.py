@@ -158,7 +158,7 @@ def _answer_block(task: Task, origin: Origin, block: Block, rows: Array) -> tupl
 def _job(task: Task, rows: Input, work: Work) -> Job:
     copies = work.row_copies + views.COPIES * (task.view is not View.AS_IS)
     model_bytes = work.model_bytes + task.search.room
-    work = work._replace(model_bytes=model_bytes, method="within room", row_copies=copies)
+    work = work._replace(model_bytes=model_bytes, method="neighbours", row_copies=copies)
     return Job(rows, EUCLIDEAN, task.search.precision, work)
 
 

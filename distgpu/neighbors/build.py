@@ -6,25 +6,28 @@ import numpy as np
 
 from distgpu.neighbors.audit import Audit
 from distgpu.neighbors.book import Book
-from distgpu.neighbors.cells import least_overlaps
+from distgpu.neighbors.cells import least_overlaps, shares_covered
 from distgpu.neighbors.costs import USUAL_OVERLAP
 from distgpu.neighbors.descent import SAMPLED, descend
 from distgpu.neighbors.ladder import Ladder, Progress
 from distgpu.runtime.progress import Advanced, report
 
-COVERED = 0.8
-"""Cells are to bring together this share of the true pairs that are missing."""
+MENDED = 4
+"""NN-descent is trusted to leave one in so many of the misses that it starts with."""
+LEAST_COVERED = 0.5
+"""Cells are to bring together at least this share of the true pairs that are missing."""
+FIRST_SHARE = 0.25
+"""Of all the pairs, the most that the first cells take, whatever they cover."""
 STALLED = 0.8
 """A round that leaves a larger share of them has stalled."""
 STANDARD_ERRORS = 2
 """The sample's recall must pass the goal by so many."""
 CHECKED_PAIRS = 1 << 12
-EXTRA = 4
 
 
 def list_length(k: int) -> int:
     """Entries past the k-th lead to those that belong before it."""
-    return max(SAMPLED, k + k // EXTRA)
+    return max(SAMPLED, k + k // 8)
 
 
 class Builder:
@@ -64,11 +67,23 @@ class Builder:
         if not (fresh := self.ladder.with_new_centres(state)):
             return self.ladder.with_overlap(state, None)
         cells, (rows, others) = self.ladder.cells(fresh), self._missing()
-        overlaps = np.sort(least_overlaps(cells.of_rows(rows), cells.of_rows(others)))
-        overlap = int(overlaps[int(COVERED * len(overlaps))])
-        if overlap > cells.depth:
-            # NN-descent gets one chance on its own.
-            return self.ladder.with_overlap(fresh, None if state.attempts else USUAL_OVERLAP)
+        overlaps = least_overlaps(cells.of_rows(rows), cells.of_rows(others))
+        covered = shares_covered(overlaps, cells.depth)
+        wanted = 1 - MENDED * (1 - self._book.goal.recall) / (1 - state.recall)
+        enough = np.searchsorted(covered, max(wanted, LEAST_COVERED))
+        if state.attempts:
+            return (
+                self.ladder.with_overlap(fresh, int(enough))
+                if enough <= cells.depth
+                else self.ladder.coarser(fresh)
+            )
+        # NN-descent always gets one chance.
+        overlap = min(int(enough), cells.depth) if covered[-1] >= LEAST_COVERED else USUAL_OVERLAP
+        while (
+            overlap > USUAL_OVERLAP
+            and cells.pairs(overlap) > FIRST_SHARE * self._book.table.n_rows**2
+        ):
+            overlap -= 1
         return self.ladder.with_overlap(fresh, overlap)
 
     def _missing(self) -> tuple[np.ndarray, np.ndarray]:

@@ -12,10 +12,12 @@ from distgpu.backend.protocol import Array
 from distgpu.kmeans.lloyd import Options, fit_kmeans
 from distgpu.kmeans.work import fit_work
 from distgpu.neighbors.book import Book
+from distgpu.neighbors.costs import PADDING
 from distgpu.runtime.shelves import Shelf
 
 MOST_OVERLAP = 8
 SAMPLE_ROWS_A_CELL, ROUNDS = 64, 8
+FILLING = 72_000
 SORTING_BYTES = 64
 """For each of a row's cells, while they are sorted."""
 CENTRES = 1
@@ -28,9 +30,11 @@ class Membership(NamedTuple):
     edges: np.ndarray
 
 
-def usual_cells(n_rows: int) -> int:
-    """Then the cells take about a hundred times what finding each row's cells does."""
-    return math.isqrt(n_rows) // 4
+def usual_cells(n_rows: int, width: int) -> int:
+    """Finer cells find more for each pair, until they are too small to fill a GPU, or so many that
+    finding a row's cells costs more than searching them."""
+    filling, root = int(n_rows * (width + PADDING) ** 0.5 / FILLING), math.isqrt(n_rows)
+    return min(max(root // 4, filling), 4 * root)
 
 
 def sample_rows(n_rows: int, cells: int) -> int:
@@ -119,3 +123,8 @@ def least_overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     ranks = np.arange(1, first.shape[-1] + 1, dtype=np.int8)
     shared = first[..., :, None] == second[..., None, :]
     return np.where(shared, np.maximum.outer(ranks, ranks), MOST_OVERLAP + 1).min(axis=(-1, -2))
+
+
+def shares_covered(overlaps: np.ndarray, depth: int) -> np.ndarray:
+    """For each overlap from 0, the share of the pairs with these least overlaps that it covers."""
+    return np.bincount(overlaps, minlength=depth + 1)[: depth + 1].cumsum() / len(overlaps)

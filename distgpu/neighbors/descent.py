@@ -23,7 +23,6 @@ ID_BITS, NEW_BIT = 40, 62
 SPREAD, MIX, _ = (np.uint64(factor) for factor in DIGEST_FACTORS)
 ROUND = 2
 """The purpose of a random number."""
-MUTUAL = False
 
 
 def joining_bytes(width: int, size: int, length: int) -> int:
@@ -69,11 +68,6 @@ def _sample(book: Book, own: range, forward: Shelf, reverse: Shelf, salt: np.uin
     random = _hashed(entries >> 1, _hashed(rows, salt))
     keys = (entries & 1) << NEW_BIT | random >> (64 + ID_BITS - NEW_BIT) << ID_BITS | rows + 1
     targets = (chosen >> 1).ravel()
-    if MUTUAL:
-        keys *= (
-            book.costs.read(own)[is_chosen].reshape(-1, SAMPLED)
-            > book.costs.array[:, SAMPLED - 1][chosen >> 1]
-        )
     for arrived, own_keys in book.shelves.exchange(reverse, targets, keys.ravel()):
         with book.shelves.editing(arrived, reverse) as (places, (slots,)):
             columns = (own_keys >> ID_BITS).view(np.int64) % SAMPLED

@@ -8,7 +8,7 @@ import numpy as np
 from distgpu.backend.protocol import Array
 from distgpu.neighbors.audit import ALLOWED_MISSES, LEAST_ROWS, Audit, in_parts
 from distgpu.neighbors.book import Book
-from distgpu.neighbors.cells import least_overlaps
+from distgpu.neighbors.cells import least_overlaps, shares_covered
 from distgpu.neighbors.ladder import Ladder, Progress
 
 STANDARD_ERRORS = 2
@@ -49,16 +49,14 @@ class Finder:
             overlaps.append(
                 least_overlaps(cells.of_rows(rows[part]), cells.of_vectors(twins, fresh.centres))
             )
-        misses = (
-            len(rows) - np.bincount(np.concatenate(overlaps), minlength=cells.depth + 1).cumsum()
+        covered, goal = (
+            shares_covered(np.concatenate(overlaps), cells.depth),
+            self._book.goal.recall,
         )
-        allowed = len(rows) * (1 - self._book.goal.recall)
-        enough = np.flatnonzero(
-            misses[: cells.depth + 1] <= max(0, allowed - STANDARD_ERRORS * allowed**0.5)
-        )
-        overlap = int(enough[0]) if len(enough) else cells.depth
-        fresh = fresh._replace(recall=float(1 - misses[overlap] / len(rows)))
-        return self.ladder.with_overlap(fresh, overlap) if len(enough) else fresh
+        wanted = min(1, goal + STANDARD_ERRORS * ((1 - goal) / len(rows)) ** 0.5)
+        if (enough := int(np.searchsorted(covered, wanted))) > cells.depth:
+            return self.ladder.coarser(fresh._replace(recall=float(covered[-1])))
+        return self.ladder.with_overlap(fresh._replace(recall=float(covered[enough])), enough)
 
     def _twins(self, rows: np.ndarray, others: np.ndarray, cosines: np.ndarray) -> Array:
         """The other rows, each turned toward its row until it is a duplicate."""

@@ -56,7 +56,7 @@ def _job(rows: Input, goal: Goal, length: int, results: tuple[np.dtype, ...]) ->
     size, is_viewed = precision.dtype.itemsize, goal.distance.view is not View.AS_IS
     kept, searching = length * (size + 8), searching_bytes(width, size, length + 1)
     least, ample, met, audit = 3 * min(count, LEAST_BATCH) * searching, AMPLE_BYTES, count, 0
-    if goal.method != "exact" and (cells := usual_cells(count)):
+    if goal.method != "exact" and (cells := usual_cells(count, width)):
         sample = sample_rows(count, cells), width
         fitting = fit_work(sample, precision, cells, "random", 1).model_bytes
         least = max(least, fitting + 2 * sample[0] * width * size)

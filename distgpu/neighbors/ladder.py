@@ -12,7 +12,7 @@ from distgpu.neighbors.dense import solve_some
 from distgpu.runtime.progress import Advanced, report
 
 COARSER, FEWEST_CELLS = 4, 8
-"""Each attempt has so many times fewer cells than the last."""
+"""Cells that cover too little are followed by so many times fewer."""
 EXACT_SHARE = 0.5
 """Cells with a larger share of all the pairs save too little."""
 MOST_PLANS = 100
@@ -24,6 +24,7 @@ class RecallError(ValueError):
 
 class Progress(NamedTuple):
     attempts: int = 0
+    coarsened: int = 0
     centres: Array = None
     overlap: int = 0
     """How many cells a row is in. 0 while those are to be chosen. With no centres, it is exact."""
@@ -48,7 +49,7 @@ class Ladder:
     @property
     def planned_seconds(self) -> float:
         table = self._book.table
-        shape = table.n_rows, table.width, self._book.length, usual_cells(table.n_rows)
+        shape = table.n_rows, table.width, self._book.length, usual_cells(table.n_rows, table.width)
         return rates_of(table.backend).descent(*shape)
 
     def seconds(self, pairs: float) -> float:
@@ -65,12 +66,17 @@ class Ladder:
 
     def with_new_centres(self, state: Progress) -> Progress | None:
         """None if there would be too few."""
-        count = usual_cells(self._book.table.n_rows) // COARSER**state.attempts
+        count = (
+            usual_cells(self._book.table.n_rows, self._book.table.width) // COARSER**state.coarsened
+        )
         if count < FEWEST_CELLS:
             return None
         report(Advanced("cells"))
         centres = find_centres(self._book, count, state.attempts)
         return state._replace(attempts=state.attempts + 1, centres=centres)
+
+    def coarser(self, state: Progress) -> Progress:
+        return state._replace(coarsened=state.coarsened + 1)
 
     def cells(self, state: Progress) -> Cells:
         if not self._cells or self._cells[0] != state.attempts:

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import sys
 from unittest import mock
 
 import dask.config
@@ -11,8 +12,12 @@ from scipy import sparse
 
 import distgpu
 from benchmarks.benchdata import embeddings
-from distgpu.backend.metrics import DISTANCES, Terms
+from distgpu.backend.lists import MEMBERS, Lists, Standing
+from distgpu.backend.metrics import DISTANCES, EUCLIDEAN, Terms
+from distgpu.backend.precision import FLOAT32
+from distgpu.backend.protocol import Rows
 from distgpu.backend.select import count_gpus, get_backend
+from distgpu.backend.selection import Neighbours
 from tests.gpu.audit import audit, name_of
 from tests.gpu.standin import import_backend, interpreting, with_savings
 
@@ -56,6 +61,7 @@ def matrix_workload(everything):
     distgpu.pairwise_distances(X)
     distgpu.pairwise_distances(X[:, :4], metric="manhattan")
     distgpu.pairwise_distances(sparse.csr_array(X), metric="jensenshannon")
+    distgpu.pairwise_distances(X[:, :128], metric="dice")
     if everything:
         with mock.patch("distgpu.backend.gpu.sparse_merge.LONG_ROW", 1):
             distgpu.pairwise_distances(sparse.csr_array(X[:1]))
@@ -66,10 +72,23 @@ def matrix_workload(everything):
                 distgpu.pairwise_distances(X[:, :4], metric=metric, p=3)
 
 
+def neighbour_workload(patch):
+    patch(sys.modules["distgpu.backend.gpu.top_k"], "FEW_PRODUCTS", 0)
+    backend, X = get_backend("gpu"), embeddings(np, 300, 600)
+    for rows in X[:, :200].copy(), X:
+        distgpu.knn(rows[:3], rows, 2)
+    rows, ids = Rows(X, FLOAT32), np.arange(300, dtype=np.int32)
+    standing = Standing(ids, ids[:, None], np.ones(300, np.float32))
+    list(backend.local_join(rows, standing, ids[None, :MEMBERS], EUCLIDEAN, 1 << 20))
+    costs, entries = np.ones((1, 1), np.float32), np.ones((1, 1), int)
+    backend.merge_lists(Lists(costs, entries), np.zeros(1, int), Neighbours(costs, entries))
+
+
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_float32_kernels(architecture, monkeypatch):
     with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
         float32_workload(monkeypatch.setattr)
+        neighbour_workload(monkeypatch.setattr)
         matrix_workload(everything=architecture == 90)
     get_backend.cache_clear()
     reports = audit(architecture, launches)

@@ -17,7 +17,7 @@ def footprint(searching: Searching) -> Footprint:
     width, dtype, metric, precision, centres, method = searching
     size, threads = precision.dtype.itemsize, thread_count()
     prepared = width * size * (dtype != precision.dtype) + (width + 2) * size * metric.unit_rows
-    if method == "within room":
+    if method in ("within room", "neighbours"):
         return Footprint(prepared, 0, 0, 0, ())
     if method == "matrix":
         # A thread holds a tile of each side and their product, in float64, and a mark an entry.

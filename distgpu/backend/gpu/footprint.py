@@ -32,11 +32,20 @@ def _matrix_footprint(searching: Searching) -> Footprint:
     return Footprint(units * searching.metric.unit_rows, 0, staged + strips, fixed, ())
 
 
+def _search_footprint(searching: Searching) -> Footprint:
+    """Each side is sketched or turned, and may be copied without its repeated rows."""
+    width, size = searching.width, searching.precision.dtype.itemsize
+    padded = tiles_for(current_card().architecture, width, False).width
+    row = (2 * padded + CENTRE_EDGE + width * size + LISTS) * (searching.method == "neighbours")
+    padding = ROUNDING + 2 * MOST_PADDING * width * size
+    return Footprint(0, 0, row, padding + searching.centres * row, ())
+
+
 def footprint(searching: Searching) -> Footprint:
     if searching.method == "matrix":
         return _matrix_footprint(searching)
-    if searching.method == "within room":
-        return Footprint(0, 0, 0, ROUNDING + 2 * MOST_PADDING * searching.width * 8, ())
+    if searching.method in ("within room", "neighbours"):
+        return _search_footprint(searching)
     width, _, metric, precision, centres, method = searching
     card = current_card()
     tiles, shortlists = tiles_for(card.architecture, width, False), centres >= SHORTLIST_CENTRES
