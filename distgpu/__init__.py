@@ -11,13 +11,19 @@ if TYPE_CHECKING:
     from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
     from distgpu.kmeans.estimator import KMeans
     from distgpu.loading import load
+    from distgpu.neighbors.duplicates import Duplicates, find_duplicates
+    from distgpu.neighbors.graph import Graph, knn_graph
     from distgpu.runtime.dataset import Dataset, open
     from distgpu.workflow import run
 
 __all__ = [
     "Dataset",
+    "Duplicates",
+    "Graph",
     "KMeans",
+    "find_duplicates",
     "knn",
+    "knn_graph",
     "load",
     "nearest",
     "open",
@@ -29,8 +35,12 @@ __all__ = [
 # Each name is imported when it is first used, so that the command line starts at once.
 _MODULES = {
     "Dataset": "runtime.dataset",
+    "Duplicates": "neighbors.duplicates",
+    "Graph": "neighbors.graph",
     "KMeans": "kmeans.estimator",
+    "find_duplicates": "neighbors.duplicates",
     "knn": "distances.knn",
+    "knn_graph": "neighbors.graph",
     "load": "loading",
     "nearest": "distances.nearest",
     "open": "runtime.dataset",

@@ -6,8 +6,10 @@ from typing import Any
 from distgpu.formats.manifest import ROOT
 from distgpu.formats.saved import read_result
 from distgpu.kmeans.estimator import KMeans
+from distgpu.neighbors.duplicates import Duplicates
+from distgpu.neighbors.graph import Graph
 
-_READERS = {KMeans.saved_kind: KMeans.from_saved}
+_READERS = {kind.saved_kind: kind.from_saved for kind in (KMeans, Graph, Duplicates)}
 
 
 def load(path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None) -> Any:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn.utils import check_random_state
@@ -17,6 +17,8 @@ from distgpu.runtime.inputs import Home, Input, as_input
 
 SEEDINGS = ("k-means++", "random")
 
+Seed: TypeAlias = int | np.random.RandomState | None
+
 
 def check_parameters(given: Mapping[str, Any], n_rows: int | None) -> None:
     require_choice("metric", given["metric"], ("euclidean", "cosine"))
@@ -24,8 +26,7 @@ def check_parameters(given: Mapping[str, Any], n_rows: int | None) -> None:
     _require_integer(given, "max_iter", 1)
     if given["n_init"] != "auto":
         _require_integer(given, "n_init", 1)
-    if not isinstance(given["random_state"], np.random.RandomState | None):
-        _require_integer(given, "random_state", 0)
+    _require_seed(given["random_state"])
     tol, balanced, init = given["tol"], given["balanced"], given["init"]
     if isinstance(tol, bool) or not (isinstance(tol, Real) and 0 <= float(tol) < math.inf):
         raise ValueError(f"tol must be a number of 0 or more, not {tol!r}.")
@@ -49,6 +50,18 @@ def _require_integer(
         raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
 
 
+def _require_seed(random_state: Seed) -> None:
+    if not isinstance(random_state, np.random.RandomState | None):
+        _require_integer({"random_state": random_state}, "random_state", 0)
+
+
+def seed_for(random_state: Seed) -> int:
+    _require_seed(random_state)
+    if isinstance(random_state, Integral):
+        return int(random_state)
+    return int(check_random_state(random_state).randint(2**31))
+
+
 def options_for(given: Mapping[str, Any], rows: Input) -> Options:
     check_parameters(given, rows.shape[0])
     n_clusters, init, n_init = int(given["n_clusters"]), given["init"], given["n_init"]
@@ -56,11 +69,8 @@ def options_for(given: Mapping[str, Any], rows: Input) -> Options:
         init, n_init = _given_centres(init, n_clusters, rows), 1
     elif n_init == "auto":
         n_init = 10 if init == "random" else 1
-    seed = given["random_state"]
-    if not isinstance(seed, Integral):
-        seed = check_random_state(seed).randint(2**31)
     limits = int(given["max_iter"]), float(given["tol"]), bool(given["balanced"])
-    return Options(n_clusters, init, int(n_init), *limits, int(seed))
+    return Options(n_clusters, init, int(n_init), *limits, seed_for(given["random_state"]))
 
 
 def _given_centres(init: Any, n_clusters: int, rows: Input) -> np.ndarray:

@@ -44,7 +44,9 @@ def graph_job(rows: Input, goal: Goal) -> Job:
 
 
 def duplicates_job(rows: Input, goal: Goal) -> Job:
-    return _job(rows, goal, 1, (precision_for(rows.dtype).dtype, np.dtype(np.int64)))
+    return _job(
+        rows, goal, 1, (precision_for(rows.dtype).dtype, np.dtype(np.int64), np.dtype(bool))
+    )
 
 
 def _length(goal: Goal) -> int:
@@ -94,10 +96,11 @@ def _neighbours(book: Book, own: range) -> tuple[Array, Array]:
     return 0 - costs if isinstance(measure, Metric) and measure.product else costs + 0, ids
 
 
-def _duplicates(book: Book, threshold: float, own: range) -> tuple[Array, Array]:
+def _duplicates(book: Book, threshold: float, own: range) -> tuple[Array, Array, Array]:
     costs, ids = (array[:, 0] for array in book.neighbours(own))
     # The least value of the type that is not below the threshold.
     least = costs.dtype.type(threshold)
     least = least if float(least) >= threshold else np.nextafter(least, 2, dtype=costs.dtype)
     xp, similarity = book.backend.xp, 1 - costs
-    return xp.where(similarity >= least, similarity, np.nan), xp.where(similarity >= least, ids, -1)
+    is_found = similarity >= least
+    return xp.where(is_found, similarity, np.nan), xp.where(is_found, ids, -1), ~is_found

@@ -11,6 +11,7 @@ import numpy as np
 from distgpu.formats.location import Location
 from distgpu.formats.saved import read_result
 from distgpu.loading import load
+from distgpu.neighbors.results import RowResults
 from distgpu.runtime.dataset import Dataset, open
 from distgpu.runtime.inputs import as_input
 from distgpu.workflow.checks import quote, require_known
@@ -100,7 +101,10 @@ class Scope:
                 raise ValueError(f"{quote(value)} is not a model. Name a step that fits one.")
             return EarlierModel(self.earlier[step].model, step)
         location, _ = read_place(value, self.folder)
-        return Stored(load(location.url, storage_options=location.options), location)
+        model = load(location.url, storage_options=location.options)
+        if isinstance(model, RowResults):
+            raise ValueError(f"{location} is not a model, but the result of {model.saved_kind}.")
+        return Stored(model, location)
 
     def _reference(self, value: object) -> tuple[str, str] | None:
         if not (isinstance(value, str) and value.startswith("$")):

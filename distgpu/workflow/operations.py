@@ -12,6 +12,9 @@ from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
 from distgpu.formats.location import Location
 from distgpu.kmeans.estimator import KMeans
 from distgpu.kmeans.parameters import SEEDINGS
+from distgpu.neighbors.duplicates import Duplicates, duplicates_request, find_duplicates
+from distgpu.neighbors.graph import Graph, graph_request, knn_graph
+from distgpu.neighbors.results import Request
 from distgpu.runtime.job import Job
 from distgpu.runtime.results import save_arrays
 from distgpu.workflow.checkpoints import FOLDER
@@ -148,16 +151,7 @@ class Compute:
     by_chunk: bool = False
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
-        _refuse_checkpoint(step)
-        if "out" in step:
-            raise ValueError(
-                "out is not a key of a step. Remove it: a step saves its result in <output>/<name>."
-            )
-        parameters = self._parameters()
-        defaults = {key: parameter.default for key, parameter in parameters.items()}
-        return defaults | _read_arguments(
-            step, parameters, scope, {}, dict.fromkeys(self.inputs, 2)
-        )
+        return _function_arguments(self.function, self.inputs, step, scope)
 
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
         return _promise(target, self.arrays, self.shapes(self.job(arguments), arguments))
@@ -166,7 +160,8 @@ class Compute:
         return self.job_for(**arguments)
 
     def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
-        given = {parameter.name: arguments[key] for key, parameter in self._parameters().items()}
+        own = _function_parameters(self.function)
+        given = {parameter.name: arguments[key] for key, parameter in own.items()}
         if "checkpoint" in inspect.signature(self.function).parameters:
             given["checkpoint"] = checkpoints
         returned = self.function(**given)
@@ -183,11 +178,50 @@ class Compute:
             for name, array in arrays
         }
 
-    def _parameters(self) -> Parameters:
-        """By the keys of a step, which calls `X` `data`."""
-        own = inspect.signature(self.function).parameters
-        names = (name for name in own if name not in ("out", "checkpoint", "storage_options"))
-        return {"data" if name == "X" else name: own[name] for name in names}
+
+@dataclass(frozen=True)
+class Build:
+    """Call a function of the rows whose workers save its result."""
+
+    function: Callable[..., Any]
+    request_for: Callable[..., Request]
+    """Takes all of a step's arguments."""
+    arrays: Sequence[str]
+    figures: Callable[[Any], dict[str, str]]
+    by_chunk = False
+
+    def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
+        return _function_arguments(self.function, ["data"], step, scope)
+
+    def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
+        return _promise(target, self.arrays, _per_row(self.job(arguments), arguments))
+
+    def job(self, arguments: Mapping[str, Any]) -> Job:
+        return self.request_for(**arguments).job
+
+    def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
+        places = {"out": target.url, "storage_options": target.options, "checkpoint": checkpoints}
+        return _call(self.function, {**arguments, **places}, omit=())
+
+
+def _function_parameters(function: Callable[..., Any]) -> Parameters:
+    """By the keys of a step, which calls `X` `data`."""
+    own = inspect.signature(function).parameters
+    names = (name for name in own if name not in ("out", "checkpoint", "storage_options"))
+    return {"data" if name == "X" else name: own[name] for name in names}
+
+
+def _function_arguments(
+    function: Callable[..., Any], inputs: Collection[str], step: Mapping[str, Any], scope: Scope
+) -> dict[str, Any]:
+    _refuse_checkpoint(step)
+    if "out" in step:
+        raise ValueError(
+            "out is not a key of a step. Remove it: a step saves its result in <output>/<name>."
+        )
+    parameters = _function_parameters(function)
+    defaults = {key: parameter.default for key, parameter in parameters.items()}
+    return defaults | _read_arguments(step, parameters, scope, {}, dict.fromkeys(inputs, 2))
 
 
 def _refuse_checkpoint(step: Mapping[str, Any]) -> None:
@@ -252,6 +286,23 @@ def _kmeans_figures(model: KMeans) -> dict[str, str]:
     }
 
 
+def _graph_figures(graph: Graph) -> dict[str, str]:
+    n_rows, k = graph.indices.shape
+    rounds = f", {graph.n_iter} round{'s' * (graph.n_iter != 1)}" * (graph.method != "exact")
+    return {
+        "rows": f"{n_rows:,}, with k={k} by {graph.metric}",
+        "recall": f"{graph.recall:.4f} ({graph.method}{rounds})",
+    }
+
+
+def _duplicates_figures(found: Duplicates) -> dict[str, str]:
+    n_rows, kept = len(found.keep), int(found.keep.sum())
+    return {
+        "rows": f"{n_rows:,}, with {kept:,} to keep and {n_rows - kept:,} to drop",
+        "recall": f"{found.recall:.4f} ({found.method})",
+    }
+
+
 OPERATIONS: dict[str, Operation] = {
     "kmeans": Fit(
         KMeans,
@@ -268,5 +319,9 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "knn": Compute(
         knn, neighbours_job, ["queries", "data"], ["distances", "indices"], neighbours_shapes
+    ),
+    "knn_graph": Build(knn_graph, graph_request, Graph.array_names, _graph_figures),
+    "find_duplicates": Build(
+        find_duplicates, duplicates_request, Duplicates.array_names, _duplicates_figures
     ),
 }

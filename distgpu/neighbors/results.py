@@ -1,0 +1,89 @@
+"""What a graph and a list of duplicates share: how they are made, saved, loaded and pickled."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from distgpu.neighbors.jobs import Report
+from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.inputs import Home, Input, is_dask
+from distgpu.runtime.job import Job
+from distgpu.runtime.jobs import checkpoint_for
+from distgpu.runtime.output import Path, StorageOptions
+from distgpu.runtime.results import write_arrays
+from distgpu.runtime.shelved_jobs import Output, run_shelved
+
+if TYPE_CHECKING:
+    from distgpu.formats.saved import SavedResult
+
+
+class Request(NamedTuple):
+    """A checked call. Making one reads no rows."""
+
+    job: Job
+    algorithm: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    parameters: dict[str, Any]
+    """All that the result depends on, beside the rows."""
+
+
+class RowResults:
+    """Arrays with a part for each row, and a few values. Each is an attribute of its name."""
+
+    saved_kind: ClassVar[str]
+    array_names: ClassVar[tuple[str, ...]]
+    """In the order of the job's results."""
+
+    def __init__(
+        self, parameters: dict[str, Any], values: dict[str, Any], arrays: Sequence[Any]
+    ) -> None:
+        self.parameters, self._values = parameters, values
+        vars(self).update(values, **dict(zip(self.array_names, arrays, strict=True)))
+
+    @staticmethod
+    def _values_of(report: Report) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def from_request(
+        cls, request: Request, out: Path, checkpoint: Path, storage_options: StorageOptions
+    ) -> Self:
+        job, algorithm, arguments, parameters = request
+        saved_as = cls.saved_kind, parameters, cls.array_names, cls._values_of
+        report, arrays = run_shelved(
+            job,
+            algorithm,
+            *arguments,
+            checkpoint=checkpoint_for(checkpoint, job, parameters),
+            output=None if out is None else Output(out, storage_options, *saved_as),
+        )
+        return cls(parameters, cls._values_of(report), arrays)
+
+    @classmethod
+    def from_saved(cls, saved: "SavedResult") -> Self:
+        arrays = [Dataset(saved.source(name)).to_dask() for name in cls.array_names]
+        return cls(saved.parameters, saved.values, arrays)
+
+    def save(self, path: str | os.PathLike[str], storage_options: StorageOptions = None) -> None:
+        """Write one Zarr group, whole or not at all. Dask arrays are then read from there."""
+        saved = self._write(path, storage_options)
+        if is_dask(getattr(self, self.array_names[0])):
+            with suppress(ValueError, FileNotFoundError):  # Another save is replacing it already.
+                vars(self).update(vars(self.from_saved(saved)))
+
+    def _write(self, path: str | os.PathLike[str], options: StorageOptions) -> "SavedResult":
+        from distgpu.formats.saved import write_result
+
+        described = self.saved_kind, self.parameters, self._values
+        with write_result(path, *described, storage_options=options) as writer:
+            write_arrays(writer, {name: getattr(self, name) for name in self.array_names})
+        return writer.saved
+
+    def _in_memory(self, name: str) -> Any:
+        array = getattr(self, name)
+        return Input(name, array, Home.LAZY).in_memory() if is_dask(array) else array
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Dask array lives only as long as its cluster or its files, and a pickle may not."""
+        return vars(self) | {name: self._in_memory(name) for name in self.array_names}
