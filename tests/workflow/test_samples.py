@@ -62,3 +62,16 @@ def test_the_ground_truth_sample_finds_the_float64_neighbours(tmp_path):
     distgpu.run(shutil.copy(SAMPLES / "ground_truth.yaml", tmp_path))
     expected = np.argsort(cdist(digits[:200], digits[200:]), axis=1, kind="stable")[:, :100]
     assert (read_array(tmp_path / "runs/ground_truth/neighbours/indices") == expected).all()
+
+
+def test_the_graph_and_deduplication_samples_agree_with_float64(tmp_path, client):
+    digits = load_digits().data.astype(np.uint8)
+    write_array(tmp_path / "data/fashion_mnist_train.zarr", digits)
+    for sample in "knn_graph", "deduplicate":
+        distgpu.run(shutil.copy(SAMPLES / f"{sample}.yaml", tmp_path), overrides={"cluster": None})
+    distances = cdist(digits, digits) + np.diag(np.full(len(digits), np.inf))
+    expected = np.argsort(distances, axis=1, kind="stable")[:, :15]
+    assert (read_array(tmp_path / "runs/knn_graph/graph/indices") == expected).all()
+    repeats = np.tril(1 - cdist(digits, digits, "cosine") >= 0.99, -1).any(axis=1)
+    assert repeats.any()
+    assert (read_array(tmp_path / "runs/deduplicate/dedup/keep") == ~repeats).all()
