@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
@@ -23,6 +23,22 @@ from distgpu.formats.zarr_source import NUMERIC_KINDS, open_array, rows_of
 
 CHUNK_BYTES = 4 << 20
 _LOOKS = 3
+
+
+class RowTarget(NamedTuple):
+    """A staged array, as any process may fill it."""
+
+    array: zarr.Array
+    stage: Location
+
+    @property
+    def chunk_rows(self) -> int:
+        return self.array.chunks[0]
+
+    def write(self, rows: range, values: np.ndarray) -> None:
+        """Whole chunks only."""
+        with self.stage.hiding_credentials():
+            self.array[rows.start : rows.stop] = values
 
 
 class ResultWriter:
@@ -41,7 +57,15 @@ class ResultWriter:
         with self._stage.hiding_credentials():
             stored[...] = array
 
-    def create(self, name: str, shape: Sequence[int], dtype: DTypeLike) -> zarr.Array:
+    def target(
+        self, name: str, shape: Sequence[int], dtype: DTypeLike, most_rows: int
+    ) -> RowTarget:
+        """As `create`, with no more rows in a chunk than its writer can hold."""
+        return RowTarget(self.create(name, shape, dtype, most_rows), self._stage)
+
+    def create(
+        self, name: str, shape: Sequence[int], dtype: DTypeLike, most_rows: int = CHUNK_BYTES
+    ) -> zarr.Array:
         """Add an array for workers to fill. Every chunk must be written, each by one writer."""
         dtype = np.dtype(dtype).newbyteorder("=")
         if self._arrays and ROOT in (name, *self._arrays):
@@ -53,7 +77,7 @@ class ResultWriter:
         rows, *row_shape = (max(1, int(size)) for size in shape)
         # A power of two, so that chunks line up with blocks of rows.
         fitting_rows = max(1, CHUNK_BYTES // (math.prod(row_shape) * dtype.itemsize))
-        chunk_rows = min(rows, 1 << fitting_rows.bit_length() - 1)
+        chunk_rows = min(rows, 1 << min(fitting_rows, most_rows).bit_length() - 1)
         with self._stage.hiding_credentials():
             self._arrays[name] = zarr.create_array(
                 (self._stage / name).store(read_only=False),
@@ -97,7 +121,10 @@ def write_result(
     *,
     storage_options: dict[str, Any] | None = None,
 ) -> Iterator[ResultWriter]:
-    """Save a result when the block ends. Until then, an earlier one at `path` stays readable."""
+    """Save a result when the block ends. Until then, an earlier one at `path` stays readable.
+
+    `values` are read only then, so the block may add to them.
+    """
     check_target(path, storage_options=storage_options)
     target = Location.of(path, storage_options)
     save_id = uuid.uuid4().hex

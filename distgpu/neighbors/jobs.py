@@ -22,12 +22,14 @@ from distgpu.neighbors.ladder import Progress
 from distgpu.runtime.inputs import Input
 from distgpu.runtime.job import Job, Shelving, Work
 from distgpu.runtime.progress import Advanced, report
-from distgpu.runtime.shelved_results import Shelved
+from distgpu.runtime.shelves import RowResults
 from distgpu.runtime.table import Table
 
 LEAST_BATCH, AMPLE_BYTES = 256, 8 << 30
 AUDIT_BYTES = 64
 """For each sampled row's each neighbour, on the host."""
+SENT_IN_CELLS, SENT_IN_JOINS = 4, 24
+"""About how often a row goes to another worker, if there are several."""
 
 
 class Report(NamedTuple):
@@ -56,6 +58,7 @@ def _job(rows: Input, goal: Goal, length: int, results: tuple[np.dtype, ...]) ->
     size, is_viewed = precision.dtype.itemsize, goal.distance.view is not View.AS_IS
     kept, searching = length * (size + 8), searching_bytes(width, size, length + 1)
     least, ample, met, audit = 3 * min(count, LEAST_BATCH) * searching, AMPLE_BYTES, count, 0
+    sent = SENT_IN_CELLS
     if goal.method != "exact" and (cells := usual_cells(count)):
         sample = sample_rows(count, cells), width
         fitting = fit_work(sample, precision, cells, "random", 1).model_bytes
@@ -64,28 +67,30 @@ def _job(rows: Input, goal: Goal, length: int, results: tuple[np.dtype, ...]) ->
         audit = AUDIT_BYTES * goal.k * audited_rows(count, goal.k, goal.recall)
         if not goal.only_earlier:
             kept, least = kept + 8 * MEMBERS, max(least, 4 * MEMBERS**2 * PROPOSAL_BYTES)
+            sent += SENT_IN_JOINS
             ample = max(ample, 3 * count * joining_bytes(width, size, length))
-    shelving = Shelving(kept, is_viewed, least, min(ample, least + 64 * count * searching))
+    ample = min(ample, least + 64 * count * searching)
+    sent *= width * rows.dtype.itemsize + length * (size + 8)
+    shelving = Shelving(kept, is_viewed, least, ample, sent)
     work = Work(met, results, 0, method="within room", host_bytes=audit, shelving=shelving)
     return Job(rows, EUCLIDEAN, precision, work._replace(row_copies=views.COPIES * is_viewed))
 
 
-def build_graph(table: Table, goal: Goal) -> tuple[Report, Shelved]:
+def build_graph(table: Table, goal: Goal) -> tuple[Report, RowResults]:
     report(Advanced("reading"))
     book = Book(table, goal, _length(goal))
-    return _finish(book, Builder(book)), Shelved(table, partial(_neighbours, book))
+    return _finish(book, Builder(book)), partial(_neighbours, book)
 
 
-def find_earlier(table: Table, goal: Goal, threshold: float) -> tuple[Report, Shelved]:
+def find_earlier(table: Table, goal: Goal, threshold: float) -> tuple[Report, RowResults]:
     report(Advanced("reading"))
     book = Book(table, goal, 1)
-    return _finish(book, Finder(book, threshold)), Shelved(
-        table, partial(_duplicates, book, threshold)
-    )
+    return _finish(book, Finder(book, threshold)), partial(_duplicates, book, threshold)
 
 
 def _finish(book: Book, builder: Builder | Finder) -> Report:
-    state = book.table.iterate(Progress, builder.ladder.first_state, builder.step)
+    start, lists = builder.ladder.first_state, (book.costs, book.entries)
+    state = book.table.iterate(Progress, start, builder.step, shelves=lists)
     return Report(state.recall, state.centres is None, state.rounds)
 
 

@@ -5,13 +5,16 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from distgpu.backend.protocol import Array
+import numpy as np
+
+from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.select import get_backend
 from distgpu.runtime.columns import RowFunction
-from distgpu.runtime.job import Job, OutgrownError
+from distgpu.runtime.job import DamagedError, Job, OutgrownError
 from distgpu.runtime.keeper import JobKeeper
 from distgpu.runtime.memory import Plan
 from distgpu.runtime.peers import Peers
+from distgpu.runtime.progress import listening
 from distgpu.runtime.room import plan_here
 from distgpu.runtime.shard import Shard
 from distgpu.runtime.snapshots import Keeper
@@ -38,7 +41,7 @@ def attempt(
 ) -> Outcome:
     """Run an algorithm once, and free its rows."""
     try:
-        value, columns = algorithm(Table(shard, n_rows, peers, keeper), *args)
+        value, columns = algorithm(Table(shard, n_rows, peers, keeper, _run_aside), *args)
     finally:
         shard.close()
     if columns is None:
@@ -51,6 +54,13 @@ def attempt(
         shard.chunk_digests,
         shard.plan.chunk_rows,
     )
+
+
+def _run_aside(job: Job, backend: Backend, room: int, algorithm: Algorithm, *args: Any) -> Any:
+    """The value of a job within another, whose plan has left it this room."""
+    name = "cpu" if backend.xp is np else "gpu"
+    with listening(None):
+        return run_alone(job, name, math.inf, JobKeeper(job), algorithm, *args, ceiling=room).value
 
 
 def shrunk(plan: Plan) -> int:
@@ -75,6 +85,9 @@ def run_alone(
             return attempt(shard, plan.rows, Peers(), keeper, algorithm, *args)
         except OutgrownError as outgrown:
             job = job._replace(work=outgrown.work)
+            continue
+        except DamagedError as error:
+            keeper.forget(str(error))
             continue
         except Exception as error:
             if not device.is_out_of_memory(error):

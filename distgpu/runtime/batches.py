@@ -12,20 +12,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from dask.utils import format_bytes
 
 from distgpu.backend.arrays import reader_count, to_host
 from distgpu.backend.protocol import Array
-from distgpu.backend.select import get_backend, resolve_backend
+from distgpu.backend.select import resolve_backend
 from distgpu.runtime.alone import run_alone
 from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.gathering import Gathering
 from distgpu.runtime.inputs import Home, Input, current_client
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import in_form_of, readable, run
 from distgpu.runtime.keeper import JobKeeper
-from distgpu.runtime.memory import NoRoomError
-from distgpu.runtime.results import as_columns, taking_turns
-from distgpu.runtime.room import SMALL_BYTES, host_room
+from distgpu.runtime.results import from_tasks, taking_turns
 from distgpu.runtime.settings import backend_setting, memory_limit
 from distgpu.runtime.table import Algorithm, Table
 from distgpu.runtime.threads import worker_threads
@@ -121,14 +119,6 @@ class BatchedJob:
         rows = range(first, first + self.queries.shape[0])
         return Batches(uuid.uuid4().hex, rows, *names, is_hashed, self.checkpoint, deliver)
 
-    def require_room(self, room: float, where: str) -> None:
-        if (size := self._result_bytes) > room:
-            raise NoRoomError(
-                f"The results take {format_bytes(math.ceil(size * 1.01))}, and only "
-                f"{format_bytes(int(max(room, 0)))} is free for them {where}. Pass out=PATH, "
-                "which writes them to Zarr."
-            )
-
     def recipe(self) -> "Recipe":
         return Recipe(self, backend_setting(), memory_limit())
 
@@ -148,16 +138,11 @@ class BatchedJob:
 
     def as_arrays(self, finished: list[Batch], tasks: list[Any], *held: Any) -> tuple[Any, ...]:
         """From a Dask task or a future for each batch. `held` lives as long as they do."""
-        from dask.highlevelgraph import HighLevelGraph
-
-        name = f"batches-{uuid.uuid4().hex}"
-        layer: dict[Any, Any] = {(name, index): task for index, task in enumerate(tasks)}
-        graph = HighLevelGraph.from_collections(name, layer, held)
         sizes = tuple(batch.stop - batch.start for batch in finished)
-        return as_columns(graph, name, sizes, self.results)
+        return from_tasks(tasks, sizes, self.results, held)
 
     @property
-    def _result_bytes(self) -> int:
+    def result_bytes(self) -> int:
         return self.queries.shape[0] * sum(dtype.itemsize for dtype in self.results)
 
     def _run(self, caller: "Caller", batches: Batches) -> list[Batch]:
@@ -165,9 +150,7 @@ class BatchedJob:
 
     def _gather(self) -> Sequence[Array]:
         on_device, caller = self.queries.home is Home.DEVICE, Caller(self)
-        if self._result_bytes > SMALL_BYTES:
-            room = get_backend("gpu").free_memory() if on_device else host_room()
-            self.require_room(room, "in this process")
+        caller.require_room(self.result_bytes)
         finished = self._run(caller, self.batches(partial(_to_caller, on_device)))
         for batch in finished:
             if batch not in caller.taken:  # an earlier run finished it
@@ -195,28 +178,21 @@ class Recipe:
             return run_alone(job, backend, self.limit, keeper, own.algorithm, batches).value
 
 
-class Caller:
+class Caller(Gathering):
     """Answers the algorithm from the calling process, and gathers what it is given."""
 
     def __init__(self, whole: BatchedJob) -> None:
+        super().__init__(whole.queries)
         self._whole = whole
         self.taken: set[Batch] = set()
-        self.arrays: Sequence[Array] = ()
 
     def part(self, rows: range, on_host: bool) -> Input:
         part = self._whole.queries.part(rows)
         return part.on_host() if on_host else part
 
     def take(self, batch: Batch, results: Sequence[Array]) -> None:
-        queries = self._whole.queries
         self.taken.add(batch)
-        if batch.stop - batch.start == (count := queries.shape[0]):
-            self.arrays = results
-            return
-        xp: Any = get_backend("gpu").xp if queries.home is Home.DEVICE else np
-        self.arrays = self.arrays or [xp.empty((count, *r.shape[1:]), r.dtype) for r in results]
-        for array, part in zip(self.arrays, results, strict=True):
-            array[batch.start : batch.stop] = xp.asarray(part)
+        self.put(range(batch.start, batch.stop), results)
 
 
 def reading_bytes(queries: Input, batch_rows: int) -> int:

@@ -15,6 +15,8 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array
 from distgpu.formats.location import Location
 from distgpu.formats.saved import (
+    ResultWriter,
+    SavedResult,
     check_target,
     read_result,
     remove_result,
@@ -23,8 +25,9 @@ from distgpu.formats.saved import (
 )
 from distgpu.runtime.block import Block
 from distgpu.runtime.columns import RowFunction
+from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.job import Job
-from distgpu.runtime.snapshots import Snapshot, keeping_seconds
+from distgpu.runtime.snapshots import SHELVES, Snapshot, keeping_seconds
 from distgpu.version import __version__
 
 KIND = "checkpoint"
@@ -60,24 +63,43 @@ class Checkpoint:
                 return {}
             except (OSError, ValueError, LookupError, TypeError) as error:
                 fault = str(error)
-        message = f"Starting again, since the checkpoint in {self._folder} is damaged: {fault}"
-        warnings.warn(message, stacklevel=1)
+        self.warn_damaged(fault)
         return {}
 
     def write(self, digest: Any, snapshot: Snapshot) -> None:
-        numbers = {
-            loop: {field: value for field, value in fields.items() if not np.ndim(value)}
-            for loop, fields in snapshot.items()
-        }
-        values = {"loops": numbers, "hash": _hash(snapshot)}
         try:
-            place = self._place(digest)
-            with write_result(place.url, KIND, {}, values, storage_options=place.options) as writer:
-                for loop, fields in snapshot.items():
-                    for field in fields.keys() - numbers[loop].keys():
-                        writer.put(f"{loop}_{field}", fields[field])
+            with self.writing(digest, snapshot):
+                pass
         except (OSError, ValueError) as error:
-            warnings.warn(f"Going on without a new checkpoint: {error}", stacklevel=1)
+            self.warn_unwritten(str(error))
+
+    @contextmanager
+    def writing(self, digest: Any, snapshot: Snapshot) -> Iterator[ResultWriter]:
+        """Store a snapshot as it is when the block ends, with the shelves that the block adds."""
+        place, values = self._place(digest), dict[str, Any]()
+        with write_result(place.url, KIND, {}, values, storage_options=place.options) as writer:
+            yield writer
+            numbers = {
+                loop: {field: value for field, value in fields.items() if not np.ndim(value)}
+                for loop, fields in snapshot.items()
+            }
+            values |= {"loops": numbers, "hash": _hash(snapshot)}
+            for loop, fields in snapshot.items():
+                for field in fields.keys() - numbers[loop].keys():
+                    writer.put(f"{loop}_{field}", fields[field])
+
+    @staticmethod
+    def shelves_in(saved: SavedResult) -> dict[str, Dataset]:
+        """They stay in storage, for each worker to read its own rows."""
+        parts = ((name, *name.partition("_")) for name in saved.names)
+        return {n: Dataset(saved.source(name)) for name, loop, _, n in parts if loop == SHELVES}
+
+    def warn_damaged(self, fault: str) -> None:
+        message = f"Starting again, since the checkpoint in {self._folder} is damaged: {fault}"
+        warnings.warn(message, stacklevel=1)
+
+    def warn_unwritten(self, fault: str) -> None:
+        warnings.warn(f"Going on without a new checkpoint: {fault}", stacklevel=1)
 
     def read_results(self, origin: Sequence[int]) -> list[np.ndarray]:
         """Those of some rows, or none. `origin` has their numbers, and digests of their inputs."""
@@ -113,10 +135,10 @@ class Checkpoint:
 
 
 @contextmanager
-def folder_beside(target: Location) -> Iterator[Location]:
+def folder_beside(target: Location, suffix: str = "batches") -> Iterator[Location]:
     """For the checkpoint of a job that has none, but whose results must wait somewhere."""
     path, joint, outer = (target.url, "", "") if target.is_local else target.url.partition("::")
-    folder = Location(f"{path}.batches{joint}{outer}", target.options)
+    folder = Location(f"{path}.{suffix}{joint}{outer}", target.options)
     try:
         yield folder
     finally:
@@ -128,10 +150,12 @@ def _read(place: Location) -> Snapshot:
     snapshot = saved.values["loops"]
     for name in saved.names:
         loop, _, field = name.partition("_")
-        snapshot[loop][field] = saved.array(name)
+        if loop != SHELVES:
+            snapshot[loop][field] = saved.array(name)
     if _hash(snapshot) != saved.values["hash"]:
         raise ValueError("its values are not those that were written")
-    return snapshot
+    shelves = Checkpoint.shelves_in(saved)
+    return snapshot | {SHELVES: shelves} if shelves else snapshot
 
 
 def _hash(value: Any) -> str:

@@ -20,7 +20,7 @@ from distgpu.runtime.columns import RowFunction
 from distgpu.runtime.dask_rows import as_source
 from distgpu.runtime.desk import CrowdedError
 from distgpu.runtime.inputs import Home, Input
-from distgpu.runtime.job import Job, OutgrownError
+from distgpu.runtime.job import DamagedError, Job, OutgrownError
 from distgpu.runtime.keeper import JobKeeper
 from distgpu.runtime.member import Orders
 from distgpu.runtime.memory import Demand, NoRoomError, OverLimitError, Plan
@@ -123,6 +123,8 @@ class _Coordinator:
             except OutgrownError as outgrown:
                 self.job = self.job._replace(work=outgrown.work)
                 self._demand = self._demand._replace(work=outgrown.work)
+            except DamagedError as error:
+                keeper.forget(str(error))
             except CrowdedError:
                 time.sleep(random.uniform(0, TURN_SECONDS))
             except _RegroupError as regroup:

@@ -79,14 +79,15 @@ class Desk:
         return Description(device, threads, *identity, machine_room(backend), is_shared)
 
     def reserve(self, member: Member, backend: str, plan: Plan) -> None:
-        need = Room(
-            *((plan.device_bytes, plan.host_bytes) if backend == "gpu" else [plan.device_bytes] * 2)
-        )
+        host = plan.host_bytes if backend == "gpu" else plan.device_bytes
+        need = Room(plan.device_bytes, host, plan.disk_bytes)
         with self._promising:
             room = self._room(backend)
             if not self._promised:
                 self._unpromised = room
-            elif need.device > room.device or need.host > room.host:
+            elif (
+                need.device > room.device or need.host > room.host or need.disk > max(room.disk, 0)
+            ):
                 raise CrowdedError
             self._promised[member.name] = need
 

@@ -29,6 +29,9 @@ class Feed:
         """Whether these rows come from storage again each time."""
         return False
 
+    def rest(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -55,6 +58,9 @@ class Stream(Feed):
 
     def rereads(self, rows: range) -> bool:
         return self._is_lazy and rows not in self._copies
+
+    def rest(self) -> None:
+        self._last.clear()
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)

@@ -28,6 +28,8 @@ class Shelving(NamedTuple):
     least_bytes: int
     ample_bytes: int
     """The least scratch memory that it can work in, and the most that it has a use for."""
+    sent_bytes: int = 0
+    """About what passes between workers for each row, if there are several."""
 
 
 class Work(NamedTuple):
@@ -77,6 +79,10 @@ class Job(NamedTuple):
         """The same job over a run of its rows."""
         weights = None if self.weights is None else self.weights.part(own)
         return self._replace(rows=self.rows.part(own), weights=weights)
+
+
+class DamagedError(Exception):
+    """A stored snapshot cannot be read back. The job starts again."""
 
 
 class OutgrownError(Exception):

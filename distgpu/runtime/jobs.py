@@ -35,7 +35,12 @@ def run(
     caller: Any = None,
 ) -> tuple[Any, tuple[Any, ...]]:
     """Call `algorithm(table, *args)`, and return its value and its per-row results."""
-    keeper = JobKeeper(job, checkpoint, caller)
+    return run_kept(job, JobKeeper(job, checkpoint, caller), algorithm, *args)
+
+
+def run_kept(
+    job: Job, keeper: JobKeeper, algorithm: Algorithm, *args: Any
+) -> tuple[Any, tuple[Any, ...]]:
     if client := _client_for(job):
         from distgpu.runtime.coordinator import run_on_cluster
 

@@ -25,6 +25,8 @@ class GaveUpError(RuntimeError):
 class JobKeeper:
     """Holds the latest snapshot, and with a checkpoint also stores it."""
 
+    is_in_process = True
+
     def __init__(
         self, job: Job, checkpoint: "Checkpoint | None" = None, caller: Any = None
     ) -> None:
@@ -32,26 +34,40 @@ class JobKeeper:
         self.checks_data = checkpoint is not None or job.is_lazy
         self._setbacks, self.last_setback = 0, ""
         self._digest: int | None = None
+        self._has_recalled = False
         self._latest: Snapshot = {}
 
     @property
     def share(self) -> float:
         return snapshot_share()
 
+    def expect(self, digest: int | None) -> None:
+        """Refuse any rows but those with this digest."""
+        self._digest = digest
+
     def recall(self, digest: int | None) -> Snapshot:
         if self._digest not in (None, digest):
             raise changed(self._rows)
-        if self._checkpoint and self._digest is None and digest is not None:
+        if self._checkpoint and not self._has_recalled and digest is not None:
             self._latest = self._checkpoint.read(digest)
             if self._latest:
                 progress.report(progress.RESUMING)
-        self._digest = digest
+        self._digest, self._has_recalled = digest, True
         return self._latest
 
     def keep(self, snapshot: Snapshot) -> None:
-        self._latest, self._setbacks = snapshot, 0
+        self._hold(snapshot)
         if self._checkpoint and self._digest is not None:
             self._checkpoint.write(self._digest, snapshot)
+
+    def _hold(self, snapshot: Snapshot) -> None:
+        self._latest, self._setbacks = snapshot, 0
+
+    def forget(self, fault: str) -> None:
+        """The latest snapshot has turned out damaged."""
+        self._latest = {}
+        if self._checkpoint:
+            self._checkpoint.warn_damaged(fault)
 
     def ask(self, method: str, *args: Any) -> Any:
         return getattr(self._caller, method)(*args)

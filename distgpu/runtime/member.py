@@ -73,6 +73,8 @@ def serve(name: str) -> None:
 class Member:
     """To an algorithm, it is the post between workers and the keeper of snapshots."""
 
+    is_in_process = False
+
     def __init__(self, desk: "Desk", name: str, task: Any) -> None:
         self.desk, self.name, self._task = desk, name, task
         self._worker: Worker = desk.worker
@@ -109,7 +111,7 @@ class Member:
         job, rank = orders.job, orders.workers.index(self._worker.address)
         self._workers, self._backend = orders.workers, orders.backend
         self.share, self._fetch_seconds = orders.snapshot_share, orders.fetch_seconds
-        self.checks_data = job.is_lazy or job.work.rounds > 1
+        self.checks_data = job.is_lazy or job.work.rounds > 1 or bool(job.work.shelving)
         self.desk.reserve(self, orders.backend, orders.plan)
         peers = Peers(rank, len(orders.workers), self)
         call = peers.broadcast(orders.call)

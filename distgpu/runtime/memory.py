@@ -8,7 +8,7 @@ from dask.utils import format_bytes
 from distgpu.backend.footprint import Footprint, Searching
 from distgpu.runtime.dataset import Reading
 from distgpu.runtime.inputs import Home
-from distgpu.runtime.job import Job, Tier, Work
+from distgpu.runtime.job import Job, Shelving, Tier, Work
 
 LEAST_BLOCK_ROWS, LEAST_BLOCK_PAIRS = 256, 1 << 25
 """A block has fewer rows than that only if they still meet about so many vectors in all."""
@@ -18,7 +18,11 @@ STREAMING_SHARE = 0.75
 """Of a small memory, most goes to long blocks, which saves more than a few resident rows."""
 BLOCK_FLOPS = 1e15
 """A GPU notices a stop between blocks, so one takes it a few seconds at most."""
-RESIDENT_BLOCKS, READING_PARTS = 16, 8
+RESIDENT_BLOCKS = 16
+RESULTS_SHARE = 1 / 3
+"""Of the workers' free host memory, what results that Dask holds may take."""
+SCRATCH_SHARE = 1 / 4
+"""Shelves stay in a memory only if they leave so much of it for work, or all that is of use."""
 CHUNK_BYTES, CHUNKS_A_LIMIT = 32 << 20, 16
 WEIGHT_BYTES, NOTE_BYTES = 24, 16
 """For each row: its weight as stored, widened and scaled; what an algorithm notes of it."""
@@ -48,6 +52,7 @@ class Demand(NamedTuple):
     reading: Reading
     weight_bytes: int
     """What reading the weights takes."""
+    has_peers: bool = True
 
     @classmethod
     def of(cls, job: Job) -> "Demand":
@@ -68,12 +73,16 @@ class Demand(NamedTuple):
             else 0,
         )
 
+    def alone(self) -> "Demand":
+        return self._replace(work=self.work._replace(shared_bytes=0), has_peers=False)
+
 
 class Room(NamedTuple):
     """The bytes that a job may take. On the CPU backend, the device is the host."""
 
     device: float = math.inf
     host: float = math.inf
+    disk: float = math.inf
 
 
 class Device(NamedTuple):
@@ -107,12 +116,21 @@ class Plan(NamedTuple):
     tier: Tier = Tier.DEVICE
     scratch_bytes: int = 0
     """For a job with shelves, what it may use on its device beside them."""
+    shelf_bytes: int = 0
+    borrows_rows: bool = False
+    """Whether the input's own array serves as the shelf of rows."""
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.shelf_bytes * (self.tier is Tier.DISK)
 
 
 def make_plan(
     demand: Demand, device: Device, n_rows: int, limit: float, ceiling: float = math.inf
 ) -> Plan:
     """The fastest plan within a device's room and a limit, and if it can be, under a ceiling."""
+    if demand.work.shelving:
+        return _shelved_plan(demand, demand.work.shelving, device, n_rows, limit, ceiling)
     costs, room, on_gpu = _Costs(demand, device, n_rows), device.room, device.backend == "gpu"
     is_returned = demand.home is not Home.LAZY or demand.work.needs_results
     returned = costs.results * is_returned
@@ -121,8 +139,6 @@ def make_plan(
     # What cannot be streamed. On the CPU, what the host needs is needed of the device.
     host = costs.least_host + (returned - returned_there)
     least = costs.device(costs.block_sizes()[-1], 0) + (0 if on_gpu else host)
-    scratch = demand.work.shelving.least_bytes if demand.work.shelving else 0
-    least += scratch
     _require(least, limit, _LIMIT, demand.work.cause)
     _require(least + returned_there, room.device, _GPU if on_gpu else _HOST, demand.work.cause)
     if on_gpu:
@@ -136,7 +152,7 @@ def make_plan(
     host += (readers - 1) * costs.reader + costs.results * (keeps_results and not is_returned)
     host += int(min(readers * margin, spare / 3))
     beside = 0 if on_gpu else host
-    block, resident = _split(costs, (budget - beside - scratch) / (READING_PARTS if scratch else 1))
+    block, resident = _split(costs, budget - beside)
     pinned = 0
     if on_gpu and costs.is_repeated and demand.home is not Home.DEVICE:
         fitting = n_rows if demand.can_lock else (room.host - host) / demand.copied_bytes
@@ -144,14 +160,6 @@ def make_plan(
         host += 0 if demand.can_lock else pinned * demand.copied_bytes
 
     peak = costs.device(block, resident) + beside
-    tier = Tier.DEVICE
-    if shelving := demand.work.shelving:
-        kept, free = n_rows * (shelving.row_bytes + costs.shelved_row), budget - peak
-        if kept + max(scratch, min(shelving.ample_bytes, free / 4)) > free:
-            tier = Tier.HOST if on_gpu and kept <= room.host - host else Tier.DISK
-        kept_here = kept * (tier is Tier.DEVICE)
-        scratch = int(max(scratch, min(shelving.ample_bytes, free - kept_here)))
-        peak, host = peak + kept_here + scratch, host + kept * (tier is Tier.HOST)
     return Plan(
         n_rows,
         block_rows=block,
@@ -164,9 +172,84 @@ def make_plan(
         host_bytes=host - beside,
         least_bytes=least,
         spare_bytes=min(budget - peak, room.host - host) / 3,
+    )
+
+
+def _shelved_plan(
+    demand: Demand, shelving: Shelving, device: Device, n_rows: int, limit: float, ceiling: float
+) -> Plan:
+    """The rows are streamed once, onto shelves. The work then has the memory that this took."""
+    work, room, on_gpu = demand.work, device.room, device.backend == "gpu"
+    one_pass = demand._replace(work=Work(1, (), 0, method=work.method, row_copies=work.row_copies))
+
+    def reading(most: float, host: float) -> Plan:
+        return make_plan(one_pass, device._replace(room=Room(host=host)), n_rows, math.inf, most)
+
+    slowest, beside = reading(0, math.inf), 0 if on_gpu else work.host_bytes
+    least = max(slowest.least_bytes, shelving.least_bytes + beside)
+    _require(least, limit, _LIMIT, work.cause)
+    _require(least, room.device, _GPU if on_gpu else _HOST, work.cause)
+
+    # Results that do not fit are refused by whoever would hold them, who knows their whole size.
+    results = n_rows * work.result_bytes * work.needs_results
+    results_there = results * (not on_gpu or demand.home is Home.DEVICE)
+    budget = max(least, min(limit, ceiling, room.device - results_there))
+    tier, scratch, host = Tier.DEVICE, shelving.ample_bytes, 0.0
+    kept, borrows = _shelf_bytes(demand, shelving, n_rows, on_gpu, tier)
+    if kept + max(least, min(scratch, budget * SCRATCH_SHARE)) > budget:
+        tier = Tier.DISK
+        kept, borrows = _shelf_bytes(demand, shelving, n_rows, on_gpu, tier)
+
+    host_spare = math.inf
+    if on_gpu:
+        # What comes from other workers, the host or the disk passes through the host.
+        passes = demand.has_peers or tier is not Tier.DEVICE
+        least_reading = _Costs(one_pass, device, n_rows).least_host
+        least_host = least_reading + work.host_bytes + shelving.least_bytes * passes
+        _require(least_host, room.host, _HOST, work.cause)
+        host_spare = max(0, room.host - least_host - (results - results_there))
+        if tier is Tier.DISK and kept <= host_spare * (1 - SCRATCH_SHARE):
+            tier, host_spare = Tier.HOST, host_spare - kept
+        if passes:
+            scratch = int(min(scratch, shelving.least_bytes + host_spare / 2))
+        host, host_spare = (
+            work.host_bytes + kept * (tier is Tier.HOST),
+            least_reading + host_spare / 2,
+        )
+    if tier is Tier.DISK and kept > room.disk:
+        raise NoRoomError(
+            f"This job has no room in memory for what it keeps of each row, so a worker needs "
+            f"{format_bytes(math.ceil(kept * 1.01))} of disk, and only "
+            f"{format_bytes(int(room.disk))} is free. Add workers, or set their local_directory "
+            "or Dask's temporary-directory to a larger disk."
+        )
+
+    kept_there = kept * (tier is Tier.DEVICE)
+    scratch = int(max(shelving.least_bytes, min(scratch, budget - kept_there - beside)))
+    plan = reading(budget - kept_there, host_spare)
+    return plan._replace(
+        chunk_rows=chunk_rows(demand.copied_bytes, work, limit),
+        keeps_results=results <= room.host * RESULTS_SHARE,
+        device_bytes=kept_there + max(plan.device_bytes, scratch + beside),
+        host_bytes=int(plan.host_bytes + host + scratch * passes) if on_gpu else 0,
+        least_bytes=least,
+        spare_bytes=0,
         tier=tier,
         scratch_bytes=scratch,
+        shelf_bytes=kept,
+        borrows_rows=borrows,
     )
+
+
+def _shelf_bytes(
+    demand: Demand, shelving: Shelving, n_rows: int, on_gpu: bool, tier: Tier
+) -> tuple[int, bool]:
+    """Their size, and whether that leaves out the rows, which can be used where they lie."""
+    width, dtype, _, precision, *_ = demand.searching
+    usable = {Home.DEVICE: on_gpu, Home.HOST: not on_gpu or tier is not Tier.DEVICE}
+    borrows = demand.is_ready and not shelving.changes_rows and usable[demand.home]
+    size = (precision.dtype if shelving.changes_rows else dtype).itemsize
+    return n_rows * (shelving.row_bytes + width * size * (not borrows)), borrows
 
 
 def chunk_rows(row_bytes: int, work: Work, limit: float) -> int:
@@ -205,7 +288,6 @@ class _Costs:
         self._result = work.result_bytes
         real_row = searching.width * searching.precision.dtype.itemsize
         self._passing = 2 * self._result + work.row_copies * real_row
-        self.shelved_row = real_row if work.shelving and work.shelving.changes_rows else self.loaded
         self.results, self.shared = n_rows * self._result, work.shared_bytes
 
         piece_rows, overhead, _ = demand.reading

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from dask.system import CPU_COUNT
 
 from distgpu.backend.select import count_gpus
 from distgpu.runtime.inputs import Home
-from distgpu.runtime.job import Job
+from distgpu.runtime.job import Job, Tier
 from distgpu.runtime.memory import LEAST_BLOCK_ROWS, Demand, Device, NoRoomError, Plan, make_plan
 from distgpu.runtime.room import host_room
 from distgpu.runtime.settings import backend_setting, min_task_seconds
@@ -60,11 +61,16 @@ def cut(job: Job, demand: Demand, workers: dict[str, Candidate]) -> dict[str, Sh
     seconds = (_flops(job) / slowest + _bytes(job) / READ_BYTES_A_SECOND) / job.work.rounds
     most = min(len(able), math.ceil(n_rows / LEAST_BLOCK_ROWS))
     count = max(1, int(min(most, seconds / max(min_task_seconds(), 1e-12))))
-    while True:
-        shares = _shares(demand, n_rows, dict(list(able.items())[:count]))
-        if count == most or all(_is_roomy(job, share.plan) for share in shares.values()):
-            return shares
+    if min_task_seconds() and _traffic_seconds(job) > seconds * (count - 1):
+        count = 1
+    while count < most:
+        # More workers may have the room that these lack.
+        with suppress(NoRoomError):
+            shares = _shares(demand, n_rows, dict(list(able.items())[:count]))
+            if all(_is_roomy(job, share.plan) for share in shares.values()):
+                return shares
         count = min(most, math.ceil(count * 1.1))
+    return _shares(demand, n_rows, dict(list(able.items())[:most]))
 
 
 def leg_rows(job: Job, shares: dict[str, Share]) -> int:
@@ -104,7 +110,7 @@ def _able(job: Job, demand: Demand, workers: dict[str, Candidate]) -> dict[str, 
 def _shares(demand: Demand, n_rows: int, workers: dict[str, Candidate]) -> dict[str, Share]:
     count, blocks = len(workers), math.ceil(n_rows / LEAST_BLOCK_ROWS)
     if count == 1:
-        demand = demand._replace(work=demand.work._replace(shared_bytes=0))
+        demand = demand.alone()
     edges = [min(n_rows, blocks * rank // count * LEAST_BLOCK_ROWS) for rank in range(count + 1)]
     shares = {}
     for (address, worker), ends in zip(workers.items(), pairwise(edges), strict=True):
@@ -116,7 +122,14 @@ def _shares(demand: Demand, n_rows: int, workers: dict[str, Candidate]) -> dict[
 
 
 def _is_roomy(job: Job, plan: Plan) -> bool:
-    return plan.keeps_results and (job.work.rounds == 1 or plan.resident_rows == plan.rows)
+    stays = job.work.rounds == 1 or plan.resident_rows == plan.rows
+    return plan.keeps_results and (plan.tier is Tier.DEVICE if job.work.shelving else stays)
+
+
+def _traffic_seconds(job: Job) -> float:
+    """What several workers spend in all on reading one another's shelves."""
+    sent = job.work.shelving.sent_bytes if job.work.shelving else 0
+    return job.rows.shape[0] * sent / SEND_BYTES_A_SECOND
 
 
 def _flops(job: Job) -> float:

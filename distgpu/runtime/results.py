@@ -103,6 +103,17 @@ def lazy_results(
     return as_columns(graph, name, sizes, work.results, pins)
 
 
+def from_tasks(
+    tasks: Sequence[Any], sizes: tuple[int, ...], results: Sequence[np.dtype], held: Sequence[Any]
+) -> tuple[Any, ...]:
+    """From a Dask task or a future for each run of rows. `held` lives as long as they do."""
+    from dask.highlevelgraph import HighLevelGraph
+
+    name = f"batches-{uuid.uuid4().hex}"
+    layer: dict[Any, Any] = {(name, index): task for index, task in enumerate(tasks)}
+    return as_columns(HighLevelGraph.from_collections(name, layer, held), name, sizes, results)
+
+
 def as_columns(
     graph: Any, name: str, sizes: tuple[int, ...], results: Sequence[np.dtype], pins: Any = None
 ) -> tuple[Any, ...]:

@@ -8,11 +8,13 @@ import psutil
 from distgpu.backend.arrays import reader_count
 from distgpu.backend.protocol import cpu_threads
 from distgpu.backend.select import get_backend
+from distgpu.runtime.disk import free_disk
 from distgpu.runtime.inputs import Home
-from distgpu.runtime.job import Job
+from distgpu.runtime.job import Job, Tier
 from distgpu.runtime.memory import Demand, Device, Plan, Room, make_plan
+from distgpu.runtime.threads import current_worker
 
-DEVICE_SHARE, HOST_SHARE = 0.9, 0.8
+DEVICE_SHARE, HOST_SHARE, DISK_SHARE = 0.9, 0.8, 0.9
 """Of what is free. The rest is for kernels, for gaps in a pool, and for other programs."""
 WORKER_SHARE, FATAL_SHARE = 0.7, 0.95
 """Of Dask's limit for a worker, which by default pauses at 0.8 and is killed at 0.95."""
@@ -43,7 +45,7 @@ def machine_room(backend: str) -> Room:
 
 def measure_room(backend: str, worker: Any = None) -> Room:
     host = host_room(worker)
-    return Room(host if backend == "cpu" else gpu_room(), host)
+    return Room(host if backend == "cpu" else gpu_room(), host, free_disk(worker) * DISK_SHARE)
 
 
 def gpu_room() -> float:
@@ -76,12 +78,14 @@ def plan_here(job: Job, backend: str, limit: float, ceiling: float = math.inf) -
     """The plan for a job that runs in this process alone."""
     if plan := ceiling == math.inf and small_plan(job, backend, limit):
         return plan
-    on_device = backend == "gpu" and job.rows.home is Home.DEVICE
-    return _plan(
-        job, backend, Room(gpu_room()) if on_device else measure_room(backend), limit, ceiling
-    )
+    if backend == "gpu" and job.rows.home is Home.DEVICE:
+        plan = _plan(job, backend, Room(gpu_room()), limit, ceiling)
+        if plan.tier is Tier.DEVICE:
+            return plan
+    worker = current_worker() if job.work.shelving else None
+    return _plan(job, backend, measure_room(backend, worker), limit, ceiling)
 
 
 def _plan(job: Job, backend: str, room: Room, *limits: float) -> Plan:
-    demand = Demand.of(job._replace(work=job.work._replace(shared_bytes=0)))
+    demand = Demand.of(job).alone()
     return make_plan(demand, describe_device(backend, demand, room), job.rows.shape[0], *limits)

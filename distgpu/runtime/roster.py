@@ -91,7 +91,11 @@ class Roster:
         for worker, reply in replies.items():
             room, machine = reply.device.room, reply.machine
             device = min(room.device, machine.device / devices[reply.host, reply.device_id])
-            room = Room(device, min(room.host, machine.host / hosts[reply.host]))
+            room = Room(
+                device,
+                min(room.host, machine.host / hosts[reply.host]),
+                room.disk / hosts[reply.host],
+            )
             limits = self._limit, self.ceilings.get(worker, self._limit)
             found[worker] = Candidate(reply.device._replace(room=room), reply.threads, *limits)
         return found

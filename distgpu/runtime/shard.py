@@ -33,7 +33,7 @@ class Shard:
         self._digests: dict[range, int] = {}
         self.chunk_digests = Counter[int]()
         """Of the rows behind each chunk of results, as far as they have been read."""
-        self._buffers: list[Array] = []
+        self._buffers: list[Array] = [(), ()]
         self._reader: ThreadPoolExecutor | None = None
 
     def close(self) -> None:
@@ -44,6 +44,11 @@ class Shard:
             self._weights.close()
         self.resident.clear()
         self._buffers.clear()
+
+    def rest(self) -> None:
+        """Give up what streaming holds, until the next pass."""
+        self._buffers = [(), ()]
+        self._rows.rest()
 
     def blocks(self, is_wanted: Callable[[range], bool] = bool) -> Iterator[Block]:
         """The resident blocks and the wanted streamed ones, in row order.
@@ -84,7 +89,6 @@ class Shard:
         assert isinstance(self._rows, Stream)
         if self._reader is None:
             self._reader = ThreadPoolExecutor(1, "distgpu-ahead")
-            self._buffers = [(), ()]
         if len(self._buffers[odd := index % 2]) < len(spans[index]):
             self._buffers[odd] = ()
             self._buffers[odd] = self._rows.buffer(max(map(len, spans[odd::2])))

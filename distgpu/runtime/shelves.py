@@ -3,23 +3,30 @@
 Calls that say "together" involve all the workers, which must make them in the same order.
 """
 
-import tempfile
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from operator import or_
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array, Backend, pulse
 from distgpu.runtime.block import Block
+from distgpu.runtime.disk import DiskArray
 from distgpu.runtime.job import Tier
 from distgpu.runtime.peers import Peers
 from distgpu.runtime.shard import Shard
 
 T = TypeVar("T")
+
+RowResults: TypeAlias = Callable[[range], Sequence[Array]]
+"""Gives per-row results, in new arrays, for a run of this worker's rows."""
+
+SKEW = 0.25
+"""An inbox may pass its bound by this share, which saves an even exchange a second turn."""
 
 
 class Shelf:
@@ -28,14 +35,20 @@ class Shelf:
     def __init__(self, backend: Backend, edges: np.ndarray, rank: int, array: Array) -> None:
         self._backend, self.edges, self.array = backend, edges, array
         self.own = range(edges[rank], edges[rank + 1])
+        self.row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
         self.is_on_device = type(array) is backend.xp.ndarray
 
     def read(self, rows: range | Array) -> Array:
         """On the device, and perhaps a view."""
         return self._backend.asarray(self.array[self._places(rows)])
 
+    def on_host(self, rows: range | Array) -> np.ndarray:
+        return to_host(self.array[self._places(rows)])
+
     def write(self, rows: range | Array, values: Array) -> None:
-        self.array[self._places(rows)] = values if self.is_on_device else to_host(values)
+        self.array[self._places(rows)] = (
+            self._backend.asarray(values) if self.is_on_device else to_host(values)
+        )
 
     def _places(self, rows: range | Array) -> Any:
         first = self.own.start
@@ -49,38 +62,52 @@ class Shelves:
     def __init__(self, shard: Shard, peers: Peers) -> None:
         self._shard, self._peers, self._backend = shard, peers, shard.backend
         lengths, rooms = zip(*peers.share((shard.plan.rows, shard.plan.scratch_bytes)), strict=True)
-        self._edges = np.array(list(accumulate(lengths, initial=0)))
+        self.edges = np.array(list(accumulate(lengths, initial=0)))
+        """Where each worker's rows start, and where the last one's end."""
+        self.own = range(self.edges[peers.rank], self.edges[peers.rank + 1])
         self.room: int = min(rooms)
         """The bytes that an algorithm may use on its device, beside the shelves."""
 
     def new(self, row_shape: tuple[int, ...], dtype: Any, each: int = 1) -> Shelf:
         """Not yet written, with `each` rows for each of the job's."""
-        shape, tier = (self._shard.plan.rows * each, *row_shape), self._shard.plan.tier
-        if tier is Tier.DISK:
-            with tempfile.TemporaryFile() as file:
-                array: Array = np.memmap(file, dtype, shape=shape)
-        else:
-            array = (self._backend.xp if tier is Tier.DEVICE else np).empty(shape, dtype)
-        return Shelf(self._backend, self._edges * each, self._peers.rank, array)
+        makers: dict[Tier, Any] = {
+            Tier.DEVICE: self._backend.xp.empty,
+            Tier.HOST: np.empty,
+            Tier.DISK: DiskArray,
+        }
+        array = makers[self._shard.plan.tier]((len(self.own) * each, *row_shape), dtype)
+        return Shelf(self._backend, self.edges * each, self._peers.rank, array)
 
     def of_rows(self, function: Callable[[Block], Array]) -> Shelf:
-        """Together, `function` of each block of the job's rows."""
-        shelves: list[Shelf] = []
+        """Together, `function` of each block of the job's rows. It is not for changing.
+
+        Unless the job's `Shelving` says that this changes them, they keep their stored type.
+        """
+        shard, plan, job = self._shard, self._shard.plan, self._shard.job
+        is_changed = job.work.shelving and job.work.shelving.changes_rows
+        dtype = job.precision.dtype if is_changed else job.rows.dtype
+
+        def around(array: Array) -> Shelf:
+            return Shelf(self._backend, self.edges, self._peers.rank, array)
+
+        shelf = around(job.rows.data) if plan.borrows_rows else None
 
         def fill() -> None:
-            for block in self._shard.blocks():
+            nonlocal shelf
+            for block in shard.blocks():
                 values = block.run(function)
-                if len(self._shard.spans) == 1 and self._may_keep(values):
-                    shelves.append(Shelf(self._backend, self._edges, self._peers.rank, values))
-                    return
-                shelves[:] = shelves or [self.new(values.shape[1:], values.dtype)]
-                shelves[0].write(range(block.start, block.start + len(block)), values)
+                if plan.borrows_rows:
+                    continue
+                if len(shard.spans) == 1 and plan.tier is Tier.DEVICE:
+                    shelf = around(values.astype(dtype, copy=False))
+                else:
+                    shelf = shelf or self.new(values.shape[1:], dtype)
+                    shelf.write(range(block.start, block.start + len(block)), values)
 
         self._peers.fold(fill, lambda *_: None)
-        return shelves[0]
-
-    def _may_keep(self, values: Array) -> bool:
-        return self._shard.plan.tier is Tier.DEVICE or values is self._shard.job.rows.data
+        shard.rest()
+        assert shelf is not None
+        return shelf
 
     def holds_all(self, *shelves: Shelf) -> bool:
         """Whether this is the only worker, and has these on its device."""
@@ -88,9 +115,9 @@ class Shelves:
 
     def batches(self, row_bytes: float) -> Iterator[range]:
         """This worker's rows, in runs that fit the room. Each worker gets as many, some empty."""
-        start, stop = map(int, self._edges[self._peers.rank : self._peers.rank + 2])
+        start, stop = self.own.start, self.own.stop
         step = max(1, int(self.room / row_bytes))
-        for first in range(start, start + int(np.diff(self._edges).max()), step):
+        for first in range(start, start + int(np.diff(self.edges).max()), step):
             pulse.get()()
             yield range(min(first, stop), min(first + step, stop))
 
@@ -108,26 +135,44 @@ class Shelves:
         """Together, any rows of some shelves that are spread alike. They may be views."""
         if self._peers.size == 1:
             return [shelf.read(rows) for shelf in shelves]
-        rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else to_host(rows)
-        parts, xp = _by_owner(rows, shelves[0].edges), self._backend.xp
-        taken = [xp.empty((len(rows), *s.array.shape[1:]), s.array.dtype) for s in shelves]
+        backend, rank = self._backend, self._peers.rank
+        rows = rows if isinstance(rows, range) else to_host(rows)
+        parts = _by_owner(rows, shelves[0].edges)
+        # This worker's own rows need not pass through the host.
+        questions = [rows[:0] if owner == rank else rows[part] for owner, part in enumerate(parts)]
         answers = self._peers.ask(
-            [rows[part] for part in parts], lambda own: [to_host(s.read(own)) for s in shelves]
+            questions, lambda own: [s.on_host(own) for s in shelves if len(own)]
         )
-        for part, answer in zip(parts, answers, strict=True):
-            for out, values in zip(taken, answer, strict=True):
-                out[self._backend.asarray(part)] = self._backend.asarray(values)
+        taken = [backend.xp.empty((len(rows), *s.array.shape[1:]), s.array.dtype) for s in shelves]
+        for owner, (part, answer) in enumerate(zip(parts, answers, strict=True)):
+            if len(wanted := rows[part]):
+                places = part if isinstance(part, slice) else backend.asarray(part)
+                for number, (out, shelf) in enumerate(zip(taken, shelves, strict=True)):
+                    out[places] = (
+                        shelf.read(wanted) if owner == rank else backend.asarray(answer[number])
+                    )
         return taken
 
     def exchange(self, shelf: Shelf, rows: Array, *fields: Array) -> Iterator[Sequence[Array]]:
-        """Together, send records to the owners of their rows. Gives each sender's, if any."""
+        """Together, send records to the owners of their rows. Gives all that arrive, in parts."""
         if self._peers.size == 1:
-            arrived: list[Any] = [(rows, *fields)]
-        else:
-            record = [to_host(field) for field in (rows, *fields)]
-            parts = _by_owner(record[0], shelf.edges)
-            arrived = self._peers.exchange([[field[part] for field in record] for part in parts])
-        return (list(map(self._backend.asarray, part)) for part in arrived if len(part[0]))
+            if len(rows):
+                yield list(map(self._backend.asarray, (rows, *fields)))
+            return
+        record = [to_host(field) for field in (rows, *fields)]
+        parts = _by_owner(record[0], shelf.edges)
+        counts = np.array(self._peers.share(list(map(len, parts))))
+        if not counts.any():
+            return
+        # Many may have records for one, whose inbox is to hold no more than a sender did.
+        turns = math.ceil(counts.sum(axis=0).max() / counts.sum(axis=1).max() - SKEW)
+        for turn in range(turns := max(turns, 1)):
+            sent = [[field[part[turn::turns]] for field in record] for part in parts]
+            arrived = self._peers.exchange(sent)[::-1]
+            del sent
+            while arrived:
+                if len((part := arrived.pop())[0]):
+                    yield list(map(self._backend.asarray, part))
 
     @contextmanager
     def editing(self, rows: Array, *shelves: Shelf) -> Iterator[tuple[Array, list[Array]]]:
@@ -143,8 +188,20 @@ class Shelves:
             shelf.write(distinct, array)
 
 
-def _by_owner(rows: np.ndarray, edges: np.ndarray) -> list[np.ndarray]:
-    """For each worker, the positions of its rows among these."""
+def runs(rows: range, step: int) -> Iterator[range]:
+    for first in range(0, len(rows), step):
+        pulse.get()()
+        yield rows[first : first + step]
+
+
+def results_on_host(function: RowResults, rows: range) -> list[np.ndarray]:
+    return list(map(to_host, function(rows)))
+
+
+def _by_owner(rows: range | np.ndarray, edges: np.ndarray) -> list[Any]:
+    """For each worker, the positions of its rows among these: a slice, if they are a range."""
+    if isinstance(rows, range):
+        return [slice(*ends) for ends in pairwise((edges - rows.start).clip(0, len(rows)).tolist())]
     owners = (np.searchsorted(edges, rows, side="right") - 1).astype(np.uint16)
     order = np.argsort(owners, kind="stable")
     cuts = np.searchsorted(owners[order], np.arange(len(edges)))

@@ -11,11 +11,14 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import pulse
 from distgpu.runtime.peers import Peers
 from distgpu.runtime.shard import Shard
+from distgpu.runtime.shelf_snapshots import KeptShelves
 
 State = TypeVar("State", bound=Any)
 
 Snapshot: TypeAlias = dict[str, dict[str, Any]]
 """By the name of each running loop, its state's fields: NumPy arrays, numbers and None."""
+SHELVES, DIGESTS = "shelf", "digests"
+"""In place of a loop's name: the shelves, which only the keeper sees, and their digest."""
 
 LEAST_SECONDS, BYTES_A_SECOND = 0.025, 2e8
 """A snapshot is taken to cost this much, or what the last one did if that is more."""
@@ -25,6 +28,7 @@ class Keeper(Protocol):
     """Whoever outlives an attempt at a job."""
 
     checks_data: bool
+    is_in_process: bool
 
     @property
     def share(self) -> float:
@@ -45,6 +49,7 @@ class Snapshots:
         self._running: dict[str, Any] = {}
         self._started = self._last = time.monotonic()
         self._seconds = 0.0
+        self._is_shelving = False
 
     def iterate(
         self,
@@ -52,24 +57,36 @@ class Snapshots:
         start: Callable[[], State],
         step: Callable[[State], State],
         verify: Callable[[State], State] | None,
+        shelves: KeptShelves | None,
     ) -> State:
-        name = kind.__name__
-        if fields := self._recall(hashes=verify is None).pop(name, None):
+        name, recalled = kind.__name__, self._recall(hashes=verify is None)
+        if fields := recalled.pop(name, None):
             asarray = self._shard.backend.asarray
             state = kind(**_with_arrays(asarray, fields))
+            if shelves:
+                shelves.restore(recalled.pop(DIGESTS)[SHELVES])
             state = verify(state) if verify else state
         else:
             state = start()
-        is_outermost = not self._running
+        # Within a step of a loop with shelves, those are not in any state that it could resume.
+        is_outermost, is_barred = not self._running, self._is_shelving
+        self._is_shelving |= shelves is not None
+        seconds = self._shelving_seconds(shelves) if shelves else 0.0
         while True:
             pulse.get()()
             self._running[name] = state
             # A state that was only just recalled may lack the loops inside it.
-            if not fields and not self._peers.rank:
-                self._offer(self._started if state.done and is_outermost else self._last)
+            if not fields and not is_barred:
+                since = self._started if state.done and is_outermost else self._last
+                self._offer(since, shelves, seconds)
             if state.done:
+                self._is_shelving = is_barred
                 return self._running.pop(name)
             state, fields = step(state), None
+
+    def _shelving_seconds(self, shelves: KeptShelves) -> float:
+        asking = shelves.size, self._peers.size, self._keeper.is_in_process
+        return self._peers.once(lambda: self._keeper.ask("shelving_seconds", *asking))
 
     def _recall(self, hashes: bool) -> Snapshot:
         if self._recalled is None:
@@ -79,19 +96,28 @@ class Snapshots:
             self._recalled = dict(self._peers.once(lambda: self._keeper.recall(digest)))
         return self._recalled
 
-    def _offer(self, since: float) -> None:
-        """Half of the share goes to the snapshots on the way, and half to the last."""
-        now = time.monotonic()
-        allowed = (now - since) * self._keeper.share / 2
-        if allowed < LEAST_SECONDS:
+    def _offer(self, since: float, shelves: KeptShelves | None, shelving_seconds: float) -> None:
+        """The first worker decides. The others take part only if there are shelves."""
+        now, is_first = time.monotonic(), not self._peers.rank
+        is_due = is_first and self._is_due(now - since, shelving_seconds)
+        if not (self._peers.broadcast(is_due) if shelves else is_due):
             return
+        digest = shelves.store() if shelves else 0
+        if is_first and digest is not None:
+            running = self._running.items()
+            snapshot = {name: _with_arrays(to_host, s._asdict()) for name, s in running}
+            self._keeper.keep(snapshot | {DIGESTS: {SHELVES: digest}} if shelves else snapshot)
+        self._last = time.monotonic()
+        self._seconds = self._last - now
+
+    def _is_due(self, elapsed: float, shelving_seconds: float) -> bool:
+        """Half of the share goes to the snapshots on the way, and half to the last."""
+        allowed = elapsed * self._keeper.share / 2
+        if allowed < LEAST_SECONDS:
+            return False
         fields = (value for state in self._running.values() for value in state)
         size = sum(getattr(value, "nbytes", 0) for value in fields)
-        if allowed >= max(self._seconds, keeping_seconds(size)):
-            running = self._running.items()
-            self._keeper.keep({name: _with_arrays(to_host, s._asdict()) for name, s in running})
-            self._last = time.monotonic()
-            self._seconds = self._last - now
+        return allowed >= max(self._seconds, keeping_seconds(size) + shelving_seconds)
 
 
 def keeping_seconds(size: int) -> float:

@@ -1,6 +1,5 @@
 """What an algorithm sees of its rows, wherever they are."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, reduce
@@ -9,18 +8,17 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from distgpu.backend.arrays import on_gpu, to_host
+from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Array
 from distgpu.runtime.block import Block
 from distgpu.runtime.columns import Columns, RowFunction
-from distgpu.runtime.inputs import Home, Input
+from distgpu.runtime.inputs import as_input
 from distgpu.runtime.job import Job, OutgrownError, Work
-from distgpu.runtime.keeper import JobKeeper
 from distgpu.runtime.peers import Peers
-from distgpu.runtime.progress import listening
 from distgpu.runtime.shard import Shard
-from distgpu.runtime.shelves import Shelves
+from distgpu.runtime.shelf_snapshots import KeptShelves
+from distgpu.runtime.shelves import RowResults, Shelf, Shelves
 from distgpu.runtime.snapshots import Keeper, Snapshots, State
 
 T = TypeVar("T")
@@ -38,12 +36,14 @@ class Table:
     bits however they are cut: by integer sums, maxima or concatenation.
     """
 
-    def __init__(self, shard: Shard, n_rows: int, peers: Peers, keeper: Keeper) -> None:
+    def __init__(
+        self, shard: Shard, n_rows: int, peers: Peers, keeper: Keeper, run_aside: Callable[..., Any]
+    ) -> None:
         job = shard.job
         self.backend, self.metric, self.precision = shard.backend, job.metric, job.precision
         self.n_rows, self.width, self.work = n_rows, job.rows.shape[1], job.work
         self.weighted, self.peers = job.weights is not None, peers
-        self._shard, self._keeper = shard, keeper
+        self._shard, self._keeper, self._run_aside = shard, keeper, run_aside
         self._snapshots: Snapshots | None = None
         self._columns: Columns | None = None
 
@@ -60,16 +60,8 @@ class Table:
         self, rows: Array, metric: Metric, work: Work, algorithm: "Algorithm", *args: Any
     ) -> Any:
         """The value of another algorithm on some rows of this device, in the shelves' room."""
-        from distgpu.runtime.alone import run_alone
-
-        home = Home.DEVICE if on_gpu(rows) else Home.HOST
-        name = "cpu" if self.backend.xp is np else "gpu"
-        job = Job(Input("sample", rows, home), metric, self.precision, work)
-        with listening(None):
-            ceiling = self.shelves.room - rows.nbytes
-            return run_alone(
-                job, name, math.inf, JobKeeper(job), algorithm, *args, ceiling=ceiling
-            ).value
+        job = Job(as_input(rows, "sample"), metric, self.precision, work)
+        return self._run_aside(job, self.backend, self.shelves.room - rows.nbytes, algorithm, *args)
 
     @property
     def snapshot_share(self) -> float:
@@ -139,6 +131,7 @@ class Table:
         start: Callable[[], State],
         step: Callable[[State], State],
         verify: Callable[[State], State] | None = None,
+        shelves: Sequence[Shelf] = (),
     ) -> State:
         """Call `step` until its state is `done`, from `start()` or from the last snapshot.
 
@@ -147,9 +140,12 @@ class Table:
 
         The rows are first hashed, to tell whose snapshot applies. A loop that cannot afford that
         pass gives `verify`, which takes a snapshot's state and returns the one to go on from.
+
+        `shelves` are part of the state, and steps do change those in place.
         """
         self._snapshots = self._snapshots or Snapshots(self._shard, self.peers, self._keeper)
-        return self._snapshots.iterate(kind, start, step, verify)
+        kept = KeptShelves(shelves, self.shelves.room, self.peers, self.ask) if shelves else None
+        return self._snapshots.iterate(kind, start, step, verify, kept)
 
     def ask(self, method: str, *args: Any) -> Any:
         """Call a method of the job's `caller`, in the calling process."""
@@ -163,6 +159,8 @@ class Table:
 
 Algorithm: TypeAlias = Callable[..., tuple[Any, Columns | None]]
 """Takes a table and arguments. Returns a value of host arrays, and perhaps per-row results."""
+ShelvedCall: TypeAlias = Callable[[Table], tuple[Any, RowResults]]
+"""An algorithm with its arguments, whose per-row results come from its shelves."""
 
 
 def _take(block: Block, ids: np.ndarray) -> Iterator[Array]:

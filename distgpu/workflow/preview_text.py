@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+from distgpu.runtime.job import Tier
 from distgpu.runtime.memory import Plan
 from distgpu.runtime.settings import memory_limit
 from distgpu.workflow.messages import paragraph
@@ -40,9 +41,9 @@ def _task_lines(preview: Preview) -> Iterator[tuple[str, str]]:
 
 def _worker_lines(preview: Preview) -> Iterator[tuple[str, str]]:
     # Free memory differs a little everywhere, so workers are alike if they use the same tiers.
-    groups: dict[tuple[str, tuple[bool, ...]], list[Plan]] = defaultdict(list)
+    groups: dict[tuple[str, tuple[object, ...]], list[Plan]] = defaultdict(list)
     for device, plan in preview.plans.values():
-        groups[device, (plan.keeps_results, *map(bool, _tiers(plan)))].append(plan)
+        groups[device, (plan.keeps_results, plan.tier, *map(bool, _tiers(plan)))].append(plan)
     for (device, _), plans in groups.items():
         workers = f"{len(plans)} worker{'s' * (len(plans) > 1)}"
         yield (
@@ -61,9 +62,21 @@ def _group_lines(plans: list[Plan], is_repeated: bool) -> Iterator[tuple[str, st
     )
     counts = map(sum, zip(*map(_tiers, plans), strict=True))
     yield "rows", ", ".join(f"{n:,} {fate}" for n, fate in zip(counts, fates, strict=True) if n)
+    if plans[0].scratch_bytes:
+        yield "shelves", _shelves(plans, on_gpu)
     yield from _memory_lines(plans)
     if not plans[0].keeps_results:
         yield "results", "do not fit, so saving them reads the rows once more"
+
+
+def _shelves(plans: list[Plan], on_gpu: bool) -> str:
+    places = {
+        Tier.DEVICE: "on the device" if on_gpu else "in memory",
+        Tier.HOST: "in host memory",
+        Tier.DISK: "on local disk",
+    }
+    size, each = _span(_size, [plan.shelf_bytes for plan in plans]), " a worker" * (len(plans) > 1)
+    return f"{size}{each} {places[plans[0].tier]}, for the rows and what is kept of each"
 
 
 def _memory_lines(plans: list[Plan]) -> Iterator[tuple[str, str]]:

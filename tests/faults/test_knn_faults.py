@@ -88,7 +88,7 @@ def test_streamed_rows_that_were_met_are_not_read_again(new_trap, monkeypatch, p
 
 
 def test_a_worker_may_be_lost_as_dask_takes_its_batch(fleet, client, set_trap, events, paths):
-    set_trap("distgpu.runtime.batches_on_cluster._results", die, call=2)
+    set_trap("distgpu.runtime.handover._results", die, call=2)
     assert_same_arrays(knn(*paths), true_neighbours())
     assert events.worker_counts == [3, 2]
 

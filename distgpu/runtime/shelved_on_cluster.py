@@ -1,0 +1,111 @@
+"""Run a job with shelves whose results Dask then holds, each chunk on the worker that made it."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from operator import getitem
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from distributed import Client, get_worker
+
+from distgpu.backend.select import resolve_backend
+from distgpu.runtime.alone import run_alone
+from distgpu.runtime.coordinator import coordinating
+from distgpu.runtime.fetching import fetching_in_task
+from distgpu.runtime.gathering import require_room_on
+from distgpu.runtime.handover import Handover, offer
+from distgpu.runtime.job import Job
+from distgpu.runtime.memory import chunk_rows
+from distgpu.runtime.results import from_tasks, taking_turns
+from distgpu.runtime.settings import backend_setting, memory_limit
+from distgpu.runtime.shelf_keeper import ShelfKeeper
+from distgpu.runtime.shelves import RowResults, results_on_host, runs
+from distgpu.runtime.table import ShelvedCall, Table
+from distgpu.runtime.threads import worker_threads
+from distgpu.runtime.watch import Watch
+
+if TYPE_CHECKING:
+    from distgpu.runtime.checkpoint import Checkpoint
+
+
+class _Part(NamedTuple):
+    """One worker's results. They are one task's, so that losing them costs one run of the job."""
+
+    rows: range
+    step: int
+    digest: int | None
+    """Of all the job's rows."""
+
+    @property
+    def chunks(self) -> list[range]:
+        return list(runs(self.rows, self.step))
+
+    def results(self, function: RowResults) -> list[Sequence[np.ndarray]]:
+        return [results_on_host(function, rows) for rows in self.chunks]
+
+
+@dataclass(frozen=True, eq=False)
+class _Recipe:
+    job: Job
+    call: ShelvedCall
+    checkpoint: "Checkpoint | None"
+    backend: str
+    limit: float
+
+    def results_of(self, part: _Part) -> list[Sequence[np.ndarray]]:
+        """By running the whole job in this task."""
+
+        def compute(table: Table) -> tuple[Any, None]:
+            return part.results(self.call(table)[1]), None
+
+        keeper, backend = ShelfKeeper(self.job, self.checkpoint), resolve_backend(self.backend)
+        keeper.expect(part.digest)
+        with closing(keeper), fetching_in_task(), taking_turns(), worker_threads():
+            return run_alone(self.job, backend, self.limit, keeper, compute).value
+
+
+def run_lazily(
+    client: Client, job: Job, call: ShelvedCall, checkpoint: "Checkpoint | None"
+) -> tuple[Any, tuple[Any, ...]]:
+    (n_rows, width), work = job.rows.shape, job.work
+    step = chunk_rows(width * job.rows.dtype.itemsize, work, memory_limit())
+    with Watch(client) as watch, coordinating(client, job) as coordinator:
+        shares = coordinator.place()
+        require_room_on(shares.values(), n_rows * work.result_bytes)
+        again = coordinator.job._replace(work=work._replace(needs_results=False))
+        recipe = _Recipe(again, call, checkpoint, backend_setting(), memory_limit())
+        with (
+            closing(handover := Handover(watch, recipe)),
+            closing(keeper := ShelfKeeper(job, checkpoint, handover)),
+        ):
+            done = coordinator.run(keeper, (_hand_over, call, step, watch.stall), shares)
+            assert done is not None
+            value, holders = done[0]
+            futures = [
+                future
+                for part, worker in holders
+                for future in _split(client, handover.futures[part], len(part.chunks), worker)
+            ]
+        try:
+            watch.finish(futures, "a result")
+            watch.unpin(future.key for future in futures)
+        except BaseException:
+            futures.clear()  # an error's traceback may be kept
+            raise
+        sizes = tuple(len(rows) for part, _ in holders for rows in part.chunks)
+        held = [array for array in coordinator.held.values() if array is not None]
+        return value, from_tasks(futures, sizes, work.results, held)
+
+
+def _split(client: Client, whole: Any, count: int, worker: str) -> list[Any]:
+    """Without the pin, Dask would take these for roots, and copy all of a part about."""
+    pin: dict[str, Any] = {"workers": [worker], "allow_other_workers": True}
+    return client.map(getitem, [whole] * count, range(count), pure=False, **pin)
+
+
+def _hand_over(table: Table, call: ShelvedCall, step: int, seconds: float) -> tuple[Any, None]:
+    value, function = call(table)
+    part = _Part(table.shelves.own, step, table.ask("rows_digest"))
+    offer(seconds, table, part, part.results(function))
+    return (value, table.peers.share((part, get_worker().address))), None
