@@ -7,12 +7,12 @@ from distgpu.kmeans.parameters import Seed, seed_for
 from distgpu.neighbors.book import Goal
 from distgpu.neighbors.jobs import Report, duplicates_job, find_earlier
 from distgpu.neighbors.parameters import checked_share
-from distgpu.neighbors.results import Request, RowResults
+from distgpu.neighbors.results import Request, RowArrays
 from distgpu.runtime.inputs import as_input
 from distgpu.runtime.output import Path, StorageOptions, check_output
 
 
-class Duplicates(RowResults):
+class Duplicates(RowArrays):
     """Which rows repeat an earlier one, as `find_duplicates` returns it.
 
     Attributes

@@ -16,7 +16,7 @@ from distgpu.neighbors.audit import without_own
 from distgpu.neighbors.book import Goal
 from distgpu.neighbors.jobs import Report, build_graph, graph_job
 from distgpu.neighbors.parameters import checked_share
-from distgpu.neighbors.results import Request, RowResults
+from distgpu.neighbors.results import Request, RowArrays
 from distgpu.runtime.inputs import as_input
 from distgpu.runtime.output import Path, StorageOptions, check_output
 from distgpu.runtime.sparse_inputs import SparseInput, as_sparse_input, is_sparse
@@ -28,7 +28,7 @@ METHODS = ("auto", "exact", "nn_descent")
 MOST_DESCENT_NEIGHBOURS = 256
 
 
-class Graph(RowResults):
+class Graph(RowArrays):
     """Each row's nearest other rows, as `knn_graph` returns them.
 
     Attributes

@@ -28,7 +28,7 @@ class Request(NamedTuple):
     """All that the result depends on, beside the rows."""
 
 
-class RowResults:
+class RowArrays:
     """Arrays with a part for each row, and a few values. Each is an attribute of its name."""
 
     saved_kind: ClassVar[str]

@@ -11,7 +11,7 @@ import numpy as np
 from distgpu.formats.location import Location
 from distgpu.formats.saved import read_result
 from distgpu.loading import load
-from distgpu.neighbors.results import RowResults
+from distgpu.neighbors.results import RowArrays
 from distgpu.runtime.dataset import Dataset, open
 from distgpu.runtime.inputs import as_input
 from distgpu.workflow.checks import quote, require_known
@@ -102,7 +102,7 @@ class Scope:
             return EarlierModel(self.earlier[step].model, step)
         location, _ = read_place(value, self.folder)
         model = load(location.url, storage_options=location.options)
-        if isinstance(model, RowResults):
+        if isinstance(model, RowArrays):
             raise ValueError(f"{location} is not a model, but the result of {model.saved_kind}.")
         return Stored(model, location)
 
