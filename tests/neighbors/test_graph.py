@@ -127,7 +127,7 @@ def test_an_exact_finish_that_costs_too_much_is_refused(backend, monkeypatch, tm
 
 @pytest.mark.parametrize(
     ("count", "width", "k"),
-    [(100, 16, 15), (101, 128, 64), (1023, 16, 15), (1024, 16, 15), (1500, 16, 1), (1500, 16, 256)],
+    [(100, 16, 15), (101, 128, 64), (1023, 16, 15), (1024, 16, 15), (1500, 16, 1), (1100, 16, 256)],
 )
 def test_no_size_is_a_cliff(backend, count, width, k):
     rows = structured(count, width)

@@ -5,6 +5,7 @@ import shutil
 from functools import partial
 
 import dask.array as da
+import dask.config
 import pytest
 from scipy.sparse import csr_array
 
@@ -109,3 +110,13 @@ def test_one_checkpoint_folder_serves_calls_that_differ(backend, tmp_path):
         assert_same(
             find_duplicates(X, threshold, checkpoint=tmp_path), find_duplicates(X, threshold)
         )
+
+
+def test_a_graph_that_a_cluster_holds_is_the_same_and_outlives_it_once_saved(tmp_path, client):
+    graph = knn_graph(store(tmp_path / "x", X), 5)
+    pickled = pickle.dumps(graph)
+    graph.save(tmp_path / "graph")
+    client.close()
+    with dask.config.set(scheduler="threads"):
+        for copy in graph, pickle.loads(pickled):
+            assert_same(copy, knn_graph(X, 5))

@@ -64,7 +64,7 @@ def test_the_ground_truth_sample_finds_the_float64_neighbours(tmp_path):
     assert (read_array(tmp_path / "runs/ground_truth/neighbours/indices") == expected).all()
 
 
-def test_the_graph_and_deduplication_samples_agree_with_float64(tmp_path, client):
+def test_the_graph_and_deduplication_samples_agree_with_float64(tmp_path):
     digits = load_digits().data.astype(np.uint8)
     write_array(tmp_path / "data/fashion_mnist_train.zarr", digits)
     for sample in "knn_graph", "deduplicate":
