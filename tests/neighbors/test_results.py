@@ -5,8 +5,8 @@ import shutil
 from functools import partial
 
 import dask.array as da
-import dask.config
 import pytest
+from distributed import Client
 from scipy.sparse import csr_array
 
 import distgpu
@@ -112,11 +112,10 @@ def test_one_checkpoint_folder_serves_calls_that_differ(backend, tmp_path):
         )
 
 
-def test_a_graph_that_a_cluster_holds_is_the_same_and_outlives_it_once_saved(tmp_path, client):
-    graph = knn_graph(store(tmp_path / "x", X), 5)
-    pickled = pickle.dumps(graph)
-    graph.save(tmp_path / "graph")
-    client.close()
-    with dask.config.set(scheduler="threads"):
-        for copy in graph, pickle.loads(pickled):
-            assert_same(copy, knn_graph(X, 5))
+def test_a_graph_that_a_cluster_holds_is_the_same_and_outlives_it_once_saved(tmp_path, cluster):
+    with Client(cluster):
+        graph = knn_graph(store(tmp_path / "x", X), 5)
+        pickled = pickle.dumps(graph)
+        graph.save(tmp_path / "graph")
+    for copy in graph, pickle.loads(pickled):
+        assert_same(copy, knn_graph(X, 5))
