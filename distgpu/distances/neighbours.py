@@ -4,6 +4,8 @@ import math
 from functools import partial, reduce
 from typing import NamedTuple
 
+import numpy as np
+
 from distgpu.backend.metrics import EUCLIDEAN, Metric, Terms
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, Backend, Rows, pulse
@@ -12,8 +14,8 @@ from distgpu.distances.copies import without_copies
 
 TILE_QUERIES = 512
 """A tile of a matrix has room for so many queries, since one with fewer is slower to fill."""
-LONG_SIDE = 1 << 17
-"""If both sides are this long, looking for copies first costs nothing beside the search."""
+LONG_ON_GPU, LONG_ON_CPU = 1 << 17, 1 << 11
+"""If both sides are this long, looking for copies first costs little beside the search."""
 
 
 class Search(NamedTuple):
@@ -79,7 +81,7 @@ class Search(NamedTuple):
                 best.put(crowded, without_copies(backend, again, x.take(crowded), y, k, own))
             return best
 
-        if min(len(x.values), len(y.values)) < LONG_SIDE:
+        if min(len(x.values), len(y.values)) < (LONG_ON_CPU if backend.xp is np else LONG_ON_GPU):
             return search(x, y, limits)
         return without_copies(backend, search, x, y, k, limits)
 

@@ -77,8 +77,10 @@ class Builder:
                 if enough <= cells.depth
                 else self.ladder.coarser(fresh)
             )
-        # NN-descent always gets one chance.
-        overlap = min(int(enough), cells.depth) if covered[-1] >= LEAST_COVERED else USUAL_OVERLAP
+        # NN-descent always gets one chance, and needs some overlap to cross a border.
+        overlap = (
+            min(max(int(enough), 2), cells.depth) if covered[-1] >= LEAST_COVERED else USUAL_OVERLAP
+        )
         while (
             overlap > USUAL_OVERLAP
             and cells.pairs(overlap) > FIRST_SHARE * self._book.table.n_rows**2
