@@ -22,6 +22,8 @@ STALLED = 0.8
 """A round that leaves a larger share of them has stalled."""
 STANDARD_ERRORS = 2
 """The sample's recall must pass the goal by so many."""
+LEAST_OVERLAP = 2
+"""With less, no list would lead across a border."""
 CHECKED_PAIRS = 1 << 12
 
 
@@ -77,12 +79,14 @@ class Builder:
                 if enough <= cells.depth
                 else self.ladder.coarser(fresh)
             )
-        # NN-descent always gets one chance, and needs some overlap to cross a border.
+        # NN-descent always gets one chance.
         overlap = (
-            min(max(int(enough), 2), cells.depth) if covered[-1] >= LEAST_COVERED else USUAL_OVERLAP
+            min(max(int(enough), LEAST_OVERLAP), cells.depth)
+            if covered[-1] >= LEAST_COVERED
+            else USUAL_OVERLAP
         )
         while (
-            overlap > USUAL_OVERLAP
+            overlap > LEAST_OVERLAP
             and cells.pairs(overlap) > FIRST_SHARE * self._book.table.n_rows**2
         ):
             overlap -= 1
