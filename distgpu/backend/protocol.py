@@ -180,9 +180,10 @@ class Backend(Protocol):
         room: int,
         gives_up: bool,
         limits: Array | None = None,
-    ) -> Neighbours:
-        """Each row's k best by the reference. If it `gives_up`, a row may be left `CROWDED`.
+    ) -> tuple[Neighbours, Array]:
+        """Each row's k best by the reference, and the rows that are left without them.
 
+        It leaves rows only if it `gives_up`, and too many others are about as near as their k-th.
         With `limits`, a row meets only so many of the first others, which are k or more.
         """
 

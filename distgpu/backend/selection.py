@@ -12,8 +12,6 @@ PAIR_BYTES = 96
 """The most that a search takes for each neighbour, or each candidate, that it holds."""
 LEAST_BYTES = 16
 """The most that `Backend.least` takes for each entry, beside its result."""
-CROWDED = -1
-"""The ids of a row that a search gave up on, since too many others were about as near."""
 
 
 class Neighbours(NamedTuple):
@@ -35,6 +33,3 @@ class Neighbours(NamedTuple):
 
     def put(self, rows: Array, found: "Neighbours") -> None:
         self.costs[rows], self.ids[rows] = found
-
-    def crowded(self) -> Array:
-        return (self.ids[:, 0] == CROWDED).nonzero()[0]

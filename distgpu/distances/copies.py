@@ -44,7 +44,7 @@ def without_copies(
     k: int,
     limits: Array | None,
 ) -> Neighbours:
-    """`search(x, y, limits=limits)`, in the first k copies of a row, once for equal queries."""
+    """`search(x, y, limits)`, in the first k copies of a row, once for equal queries."""
     xp, places = backend.xp, slice(None)
     kept = xp.flatnonzero(_find_copies(backend, y).earlier < k)
     if limits is None:
@@ -52,8 +52,6 @@ def without_copies(
         if len(distinct) < len(inverse):
             x, places = x.take(distinct), inverse
     if len(kept) == len(y.values):
-        return search(x, y, limits=limits).take(places)
-    costs, ids = search(
-        x, y.take(kept), limits=None if limits is None else xp.searchsorted(kept, limits)
-    )
+        return search(x, y, limits).take(places)
+    costs, ids = search(x, y.take(kept), None if limits is None else xp.searchsorted(kept, limits))
     return Neighbours(costs, kept[ids]).take(places)

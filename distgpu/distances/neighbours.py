@@ -71,13 +71,13 @@ class Search(NamedTuple):
         assert isinstance(self.measure, Metric)
         top_k = partial(backend.top_k, k=k, metric=self.measure, room=self.room)
 
+        def again(x: Rows, y: Rows, limits: Array | None) -> Neighbours:
+            return top_k(x, y, gives_up=False, limits=limits)[0]
+
         def search(x: Rows, y: Rows, limits: Array | None) -> Neighbours:
-            best = top_k(x, y, gives_up=True, limits=limits)
-            if len(crowded := best.crowded()):
-                again, own = (
-                    partial(top_k, gives_up=False),
-                    None if limits is None else limits[crowded],
-                )
+            best, crowded = top_k(x, y, gives_up=True, limits=limits)
+            if len(crowded):
+                own = None if limits is None else limits[crowded]
                 best.put(crowded, without_copies(backend, again, x.take(crowded), y, k, own))
             return best
 

@@ -24,7 +24,7 @@ STANDARD_ERRORS = 2
 """The sample's recall must pass the goal by so many."""
 LEAST_OVERLAP = 2
 """With less, no list would lead across a border."""
-CHECKED_PAIRS = 1 << 12
+CHECKED_ROWS, CHECKED_PAIRS = 1 << 10, 1 << 12
 
 
 def list_length(k: int) -> int:
@@ -95,6 +95,9 @@ class Builder:
     def _missing(self) -> tuple[np.ndarray, np.ndarray]:
         """Some of the sample's true pairs that are not on its lists."""
         (rows, truth), found = self._audit, self._audit.found(self._book)
-        places, columns = np.nonzero(~np.array(list(map(np.isin, truth.ids, found.ids))))
+        lacks = (found.costs > truth.costs[:, -1:]).any(axis=1)
+        some = np.flatnonzero(lacks)[:: lacks.sum() // CHECKED_ROWS + 1]
+        is_listed = np.array(list(map(np.isin, truth.ids[some], found.ids[some])))
+        places, columns = np.nonzero(~is_listed)
         step = len(places) // CHECKED_PAIRS + 1 | 1
-        return rows[places[::step]], truth.ids[places[::step], columns[::step]]
+        return rows[some[places[::step]]], truth.ids[some[places[::step]], columns[::step]]

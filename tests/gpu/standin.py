@@ -35,7 +35,10 @@ def import_backend():
             ),
             PinnedMemoryPool=mock.Mock,
             get_allocator=lambda: None,
-            get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
+            get_current_stream=lambda: SimpleNamespace(
+                synchronize=lambda: None, record=lambda event: None
+            ),
+            Event=lambda **options: None,
         )
         sys.modules["cupy"] = cupy
         try:

@@ -112,7 +112,7 @@ def test_auto_searches_few_rows_exactly(backend):
 
 def test_noise_finishes_the_exact_way(backend):
     noise = gaussian(DESCENT_ROWS, 128)
-    graph = knn_graph(noise, 10, "cosine", "nn_descent")
+    graph = knn_graph(noise, 10, "cosine", "nn_descent", recall=0.999)
     assert (graph.method, graph.recall, true_recall(graph, noise, 10)) == ("exact", 1, 1)
 
 

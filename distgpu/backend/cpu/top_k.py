@@ -8,7 +8,7 @@ from distgpu.backend.cpu.screen import Frame, Screen, at_most
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Rows
-from distgpu.backend.selection import CROWDED, PAIR_BYTES, Neighbours
+from distgpu.backend.selection import PAIR_BYTES, Neighbours
 
 BLOCK_ROWS = 512
 TILE_COPIES = 3
@@ -68,14 +68,14 @@ def top_k(
     room: int,
     gives_up: bool,
     limits: np.ndarray | None = None,
-) -> Neighbours:
+) -> tuple[Neighbours, np.ndarray]:
     row_frame = Frame.around(rows, centred=False) if metric.product else None
     screen, length = Screen(others, metric, Frame.around(others), row_frame), len(others.values)
     # Half of a thread's room is for its scores and their marks, and half for the marked pairs.
     half = room // 2 // thread_count() // 2
     step = max(1, min(BLOCK_ROWS, half // (5 * length + 4 * rows.values.shape[1])))
 
-    def search(start: int, stop: int) -> Neighbours:
+    def search(start: int, stop: int) -> tuple[Neighbours, np.ndarray]:
         ids = np.arange(start, stop)
         placed, squares = screen.place(rows, ids)
         met = length if limits is None else limits[start:stop].max()
@@ -99,10 +99,9 @@ def top_k(
             i, j = np.divmod(np.flatnonzero(marks[first : first + batch]), met)
             distances = reference(rows, others, i + (start + first), j, metric)
             parts.append(_best_pairs(k, i, j, -distances if metric.product else distances))
-        best = Neighbours.stacked(np, parts)
-        best.ids[crowded] = CROWDED
-        return best
+        return Neighbours.stacked(np, parts), ids[crowded]
 
     count = len(rows.values)
     ranges = [(start, min(start + step, count)) for start in range(0, count, step)]
-    return Neighbours.stacked(np, side_by_side(search, ranges))
+    found, left = zip(*side_by_side(search, ranges), strict=True)
+    return Neighbours.stacked(np, list(found)), np.concatenate(left)

@@ -17,6 +17,7 @@ from distgpu.backend.gpu.sketch import (
     ERROR,
     REACH,
     ROW_EDGE,
+    UNPROVEN,
     Sketch,
     score_error,
 )
@@ -37,6 +38,7 @@ def _narrow(
     costs: tl.tensor,
     ids: tl.tensor,
     counts: tl.tensor,
+    counters: tl.tensor,
     notes: tl.tensor,
     ends: tl.tensor,
     x_edges: tl.tensor,
@@ -84,7 +86,9 @@ def _narrow(
             places = count + tl.cumsum(ones) - 1
             tl.store(ids + places, member, (marks != 0) & (places < capacity))
             count, marks = count + tl.sum(ones), left
-    tl.store(counts + row, tl.where(count > capacity, 0, count))
+    is_crowded = (count > capacity) | (count < k)
+    tl.store(counts + row, tl.where(is_crowded, 0, count))
+    tl.store(counters + UNPROVEN, 1, is_crowded)
 
 
 @Kernel
@@ -114,17 +118,25 @@ def _measure_candidates(
 
 
 def narrow(
-    notes: Notes, x: Sketch, y: Sketch, k: int, expected: int, form: Form, metric: Metric
+    notes: Notes,
+    x: Sketch,
+    y: Sketch,
+    counts: Array,
+    counters: Array,
+    k: int,
+    expected: int,
+    form: Form,
+    metric: Metric,
 ) -> Candidates:
     (count, capacity), crew = notes.notes.shape, crew_for(expected)
     found = Candidates(
         cp.empty((count, capacity), form.precision.dtype),
         cp.empty((count, capacity), np.int32),
-        cp.empty(count, np.int32),
+        counts,
     )
     _narrow(
         count,
-        *(*found, *notes, x.edges, y.edges, capacity, notes.ends.shape[1], k),
+        *(*found, counters, *notes, x.edges, y.edges, capacity, notes.ends.shape[1], k),
         FORM=form,
         PRODUCT=metric.product,
         CREW=crew,

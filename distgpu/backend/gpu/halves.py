@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 
 from distgpu.backend.gpu.digest import mixed
-from distgpu.backend.gpu.launch import Kernel, ceil_div
+from distgpu.backend.gpu.launch import Kernel
 from distgpu.backend.gpu.matrix_tiles import MatrixTiles
 from distgpu.backend.gpu.reference import tree_sum
-from distgpu.backend.gpu.rows import INFINITY, form_of, is_blank, load_rows, tile_slots
+from distgpu.backend.gpu.rows import INFINITY, form_of, is_blank, load_rows
 from distgpu.backend.gpu.sketch import FAILED
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Array, Rows
@@ -88,24 +88,19 @@ def _squares(
     return tl.where(squares < FORM.precision.largest / 8, squares, INFINITY)
 
 
-@Kernel
-def _stage(
-    staged: tl.tensor,
-    all_sizes: tl.tensor,
-    all_undo: tl.tensor,
-    all_hashes: tl.tensor,
-    counters: tl.tensor,
+@triton.jit
+def _stage_tile(
+    outputs: tl.tuple,
     values: tl.tensor,
     units: tl.tensor,
     frame: tl.tensor,
-    count: tl.tensor,
-    padded: tl.tensor,
+    slots: tl.tensor,
+    ids: tl.tensor,
     FORM: tl.constexpr,
     TILES: tl.constexpr,
     PRODUCT: tl.constexpr,
 ) -> None:
-    slots, exists = tile_slots(tl.program_id(0), padded, FORM.tile_rows)
-    ids = tl.minimum(slots, count - 1)
+    staged, all_sizes, all_undo, all_hashes, counters = outputs
     sizes = tl.full(ids.shape, 0, FORM.real)
     if not PRODUCT:
         sizes = _squares(values, units, frame, ids, FORM)
@@ -117,7 +112,7 @@ def _stage(
         undo = _power_below(tl.minimum(largest, RANGE)) * (1 / TOP)
         scales = tl.where(largest < RANGE, inverse_power(undo), 0.0)
         sizes = tl.where(largest < RANGE, sizes, INFINITY)
-        tl.store(all_undo + slots, undo, exists)
+        tl.store(all_undo + slots, undo)
 
     hashes, spoiled = tl.full(ids.shape, 0, tl.uint64), tl.full(ids.shape, 0, FORM.real)
     for first in range(0, TILES.width, FORM.lanes):
@@ -128,7 +123,7 @@ def _stage(
         if not PRODUCT:
             hashes += tl.sum(mixed(loaded.to(FORM.bits, bitcast=True), columns[None, :]), 1)
         places = staged + slots[:, None] * (TILES.parts * TILES.width) + columns[None, :]
-        inside = exists[:, None] & (columns[None, :] < TILES.width)
+        inside = columns[None, :] < TILES.width
         if TILES.parts == 2:
             scaled = tile * scales[:, None]
             high = scaled.to(tl.float16)
@@ -138,33 +133,76 @@ def _stage(
                 sizes += tl.sum(tl.where((tile != 0) & (tl.abs(scaled) < FAINT), DOUBT, 0.0), 1)
         else:
             tl.store(places, tile, inside)
-    tl.store(all_sizes + slots, sizes, exists)
+    tl.store(all_sizes + slots, sizes)
     tl.store(counters + FAILED + 0 * ids, 1, spoiled != 0)
     if not PRODUCT:
-        tl.store(all_hashes + slots, hashes, exists)
+        tl.store(all_hashes + slots, hashes)
+
+
+@Kernel
+def _stage(
+    staged: tl.tensor,
+    all_sizes: tl.tensor,
+    all_undo: tl.tensor,
+    all_hashes: tl.tensor,
+    counters: tl.tensor,
+    frame: tl.tensor,
+    x: tl.tensor,
+    x_units: tl.tensor,
+    y: tl.tensor,
+    y_units: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+    y_start: tl.tensor,
+    FORM: tl.constexpr,
+    TILES: tl.constexpr,
+    PRODUCT: tl.constexpr,
+) -> None:
+    first = tl.cast(tl.program_id(0), tl.int64) * FORM.tile_rows
+    slots = first + tl.arange(0, FORM.tile_rows)
+    outputs = staged, all_sizes, all_undo, all_hashes, counters
+    if first < y_start:
+        ids = tl.minimum(slots, count - 1)
+        _stage_tile(outputs, x, x_units, frame, slots, ids, FORM, TILES, PRODUCT)
+    else:
+        ids = tl.minimum(slots - y_start, length - 1)
+        _stage_tile(outputs, y, y_units, frame, slots, ids, FORM, TILES, PRODUCT)
 
 
 def stage(
-    rows: Rows, frame: Array | None, counters: Array, tiles: MatrixTiles, metric: Metric
-) -> Staged:
-    """The last row is repeated up to whole tiles.
+    rows: Rows,
+    others: Rows,
+    frame: Array | None,
+    counters: Array,
+    tiles: MatrixTiles,
+    metric: Metric,
+) -> tuple[Staged, int]:
+    """The rows, then the others, and where those start. Last rows are repeated up to whole tiles.
 
     Each row has a scale of its own, so an outlier costs the others no digits.
     """
-    form, count, real = form_of(rows), len(rows.values), rows.precision.dtype
-    padded = count + -count % max(tiles.rows, tiles.others)
+    form, count, length, real = (
+        form_of(rows),
+        len(rows.values),
+        len(others.values),
+        rows.precision.dtype,
+    )
+    step = max(tiles.rows, tiles.others, form.tile_rows)
+    y_start = 0 if rows is others else count + -count % step
+    end = y_start + length + -length % step
     staged = Staged(
-        cp.empty((padded, tiles.parts, tiles.width), np.float16 if tiles.parts == 2 else real),
-        cp.empty(padded, real),
-        cp.empty(padded, real),
-        None if metric.product else cp.empty(padded, np.uint64),
+        cp.empty((end, tiles.parts, tiles.width), np.float16 if tiles.parts == 2 else real),
+        cp.empty(end, real),
+        cp.empty(end, real),
+        cp.empty(end, np.uint64),
     )
     _stage(
-        ceil_div(padded, form.tile_rows),
-        *(*staged, counters, rows.values, rows.units, frame, count, padded),
+        end // form.tile_rows,
+        *(*staged, counters, frame, rows.values, rows.units, others.values, others.units),
+        *(count, length, y_start),
         FORM=form,
         TILES=tiles,
         PRODUCT=metric.product,
         num_warps=8,
     )
-    return staged
+    return staged, y_start

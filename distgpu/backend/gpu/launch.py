@@ -21,6 +21,7 @@ from triton.runtime.cache import triton_key
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.gpu.device import bind_context, current_card
+from distgpu.backend.gpu.transfer import download_after
 
 WARP, ALIGNMENT = 32, 16
 SCRATCH_POINTERS = (0, 0)
@@ -156,9 +157,11 @@ def compiling_only() -> Iterator[None]:
         _thread.compiling_only = False
 
 
-def read_counter(counters: Any, place: Any) -> int:
-    """Wait for the kernels, and read one of their counts. Kernels that did not run count 0."""
-    return 0 if _thread.compiling_only else int(to_host(counters)[place.value])
+def read_counter(counters: Any, place: Any, after: Any = None) -> int:
+    """Wait for the kernels, or for a moment, and read a count. Kernels that did not run count 0."""
+    if _thread.compiling_only:
+        return 0
+    return int((download_after(counters, after) if after else to_host(counters))[place.value])
 
 
 def warp_programs(most_items: int) -> int:

@@ -9,11 +9,13 @@ from distgpu.backend.gpu.arithmetic import as_bits, from_bits, jitted
 from distgpu.backend.gpu.device import current_card
 from distgpu.backend.gpu.halves import gain_of, inverse_power, stage
 from distgpu.backend.gpu.launch import Kernel, ceil_div, warp_programs
+from distgpu.backend.gpu.lines import as_lines, dealt, line_places, store_lines
 from distgpu.backend.gpu.matrix_tiles import matrix_tiles
 from distgpu.backend.gpu.reference import reference
 from distgpu.backend.gpu.rows import append, form_of
 from distgpu.backend.gpu.sketch import UNPROVEN, find_frame, new_counters, require_finite
 from distgpu.backend.gpu.split_product import hold_runs, products, tile_at
+from distgpu.backend.gpu.transfer import moment
 from distgpu.backend.metrics import Finish, Metric
 from distgpu.backend.precision import FLOAT64
 from distgpu.backend.protocol import Array, Rows
@@ -62,12 +64,10 @@ def _multiply(
     gamma: tl.tensor,
     coef0: tl.tensor,
     degree: tl.tensor,
-    x: tl.tensor,
-    x_all_sizes: tl.tensor,
-    x_all_undo: tl.tensor,
-    y: tl.tensor,
-    y_all_sizes: tl.tensor,
-    y_all_undo: tl.tensor,
+    staged: tl.tensor,
+    all_sizes: tl.tensor,
+    all_undo: tl.tensor,
+    y_start: tl.tensor,
     frame: tl.tensor,
     FORM: tl.constexpr,
     TILES: tl.constexpr,
@@ -79,13 +79,16 @@ def _multiply(
     """Mark the unsure entries, and list the strips (one row of one program) that hold any."""
     length = length // STEP * STEP  # unchanged, but now known to allow wide stores
     x_first, y_first = _locate(count, length, TILES)
-    i, j = tl.arange(0, TILES.rows), tl.arange(0, TILES.others)[None, :]
-    x, y = tile_at(x, x_first, TILES.rows, TILES), tile_at(y, y_first, TILES.others, TILES)
+    i, j = line_places(TILES)
+    y_slot = y_start // TILES.others * TILES.others + y_first  # known to be aligned, like that
+    x = tile_at(staged, x_first, tl.arange(0, TILES.rows), TILES)
+    y = tile_at(staged, y_slot, dealt(TILES), TILES)
     held = hold_runs(x, TILES) if TILES.steps > 1 else x
-    x_sizes = tl.load(x_all_sizes + x_first + i[:, None])
-    x_undo = tl.load(x_all_undo + x_first + i[:, None])
-    y_all_sizes, y_all_undo = y_all_sizes + y_first, y_all_undo + y_first
-    starts, exists = (x_first + i) * length + y_first, i < count - x_first
+    x_sizes, x_undo = tl.load(all_sizes + x_first + i), tl.load(all_undo + x_first + i)
+    corner, height = (
+        x_first * length + y_first,
+        tl.minimum(count - x_first, TILES.rows).to(tl.int32),
+    )
     left = tl.minimum(length - y_first, TILES.strip).to(tl.int32)
     UNSIGNED: tl.constexpr = tl.uint64 if FORM.bits == tl.int64 else tl.uint32
     highest = tl.full(i.shape, 0, UNSIGNED)
@@ -94,10 +97,11 @@ def _multiply(
 
     for first in range(0, left if TILES.steps > 1 else 1, TILES.others):
         values = products(held, y + first * (TILES.parts * TILES.width), FORM.real, TILES)
-        sizes = x_sizes + tl.load(y_all_sizes + first + j)
+        values = as_lines(values, TILES)
+        sizes = x_sizes + tl.load(all_sizes + y_slot + first + j)
         is_sure = ~(tl.abs(values) < sizes)
         if TILES.parts == 2:
-            values *= x_undo * tl.load(y_all_undo + first + j)
+            values *= x_undo * tl.load(all_undo + y_slot + first + j)
         if not METRIC.product:
             values = tl.fma(values, -2.0, sizes)
             is_sure = values > tl.fma(sizes, TRUSTED, FORM.precision.tiny)
@@ -108,19 +112,14 @@ def _multiply(
                 values, is_sure = tl.where(sizes < 0, 1.0, values), is_sure | (sizes < 0)
         bits = tl.where(is_sure, values.to(FORM.bits, bitcast=True), UNSURE)
         # Without a sign they are the largest, which takes the fewest instructions to find.
-        highest = tl.maximum(highest, tl.max(bits.to(UNSIGNED, bitcast=True), 1))
+        unsigned = tl.max(bits.to(UNSIGNED, bitcast=True), 1, keep_dims=True)
+        highest = tl.maximum(highest, tl.max(unsigned, 3, keep_dims=True))
         values = _finished(bits.to(FORM.real, bitcast=True), gamma, coef0, degree, FINISH)
-        # A streaming store leaves the rows in the L2 cache.
-        tl.store(
-            out + starts[:, None] + (first + j),
-            values,
-            exists[:, None] & (first + j < left),
-            cache_modifier=".cs",
-        )
+        store_lines(out + corner + first, values, length, height, left - first, TILES)
 
-    has_unsure = exists & (highest.to(FORM.bits, bitcast=True) == UNSURE)
+    has_unsure = (i < height) & (highest.to(FORM.bits, bitcast=True) == UNSURE)
     if tl.max(has_unsure.to(tl.int32)) > 0:
-        append(strips, counters + UNPROVEN, starts, has_unsure)
+        append(strips, counters + UNPROVEN, tl.ravel(corner + i * length), tl.ravel(has_unsure))
 
 
 @Kernel
@@ -136,8 +135,8 @@ def _mend(
     x_units: tl.tensor,
     y: tl.tensor,
     y_units: tl.tensor,
-    x_hashes: tl.tensor,
-    y_hashes: tl.tensor,
+    hashes: tl.tensor,
+    y_start: tl.tensor,
     FORM: tl.constexpr,
     METRIC: tl.constexpr,
     FINISH: tl.constexpr,
@@ -156,7 +155,7 @@ def _mend(
         is_unsure = entries != entries
         if not METRIC.product:
             is_copy = is_unsure & (
-                tl.load(y_hashes + first + places, is_unsure) == tl.load(x_hashes + row)
+                tl.load(hashes + y_start + first + places, is_unsure) == tl.load(hashes + row)
             )
             zeros = _finished(tl.full((MENDED,), 0, FORM.real), gamma, coef0, degree, FINISH)
             tl.store(pointers, zeros, is_copy)
@@ -187,8 +186,8 @@ def pairwise(rows: Rows, others: Rows, metric: Metric, finish: Finish | None) ->
     # Centring could make unit rows longer, and a cosine's error grows with their lengths.
     is_centred = not (metric.product or metric.unit_rows)
     frame, counters = find_frame(others) if is_centred else (None, new_counters())
-    x = stage(rows, frame, counters, tiles, metric)
-    y = x if rows is others else stage(others, frame, counters, tiles, metric)
+    staged, y_start = stage(rows, others, frame, counters, tiles, metric)
+    is_staged = moment()
 
     across = ceil_div(length, tiles.strip)
     out, strips = cp.empty((count, length), precision.dtype), cp.empty(count * across, np.int64)
@@ -196,7 +195,7 @@ def pairwise(rows: Rows, others: Rows, metric: Metric, finish: Finish | None) ->
     constants = {"FORM": form, "METRIC": metric, "FINISH": finish and jitted(finish.function)}
     _multiply(
         ceil_div(count, tiles.rows) * across,
-        *(out, strips, counters, count, length, *numbers, *x[:-1], *y[:-1], frame),
+        *(out, strips, counters, count, length, *numbers, *staged[:-1], y_start, frame),
         TILES=tiles,
         TRUSTED=_trusted(rows, metric),
         STEP=1 if length % VECTOR else VECTOR,
@@ -206,11 +205,11 @@ def pairwise(rows: Rows, others: Rows, metric: Metric, finish: Finish | None) ->
     _mend(
         warp_programs(count * ceil_div(length, MENDED.value)),
         *(out, strips, counters, length, *numbers),
-        *(rows.values, rows.units, others.values, others.units, x.hashes, y.hashes),
+        *(rows.values, rows.units, others.values, others.units, staged.hashes, y_start),
         STRIP=tiles.strip,
         BATCH=form.warp_rows,
         **constants,
         num_warps=1,
     )
-    require_finite(counters)
+    require_finite(counters, after=is_staged)
     return out

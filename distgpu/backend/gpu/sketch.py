@@ -4,7 +4,7 @@ The product of a row's sketch and a centre's, edges included, is an upper bound 
 score. docs/accuracy.md derives the bounds.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cupy as cp
 import ml_dtypes
@@ -29,6 +29,8 @@ FAILED, UNPROVEN, HOPEFUL, CONTESTED, STALE = map(tl.constexpr, range(5))
 COUNTERS = tl.constexpr(8)
 
 SAMPLE_ROWS = tl.constexpr(32)
+WIDE_CHUNKS = tl.constexpr(4)
+"""One program finds the frame, so for wide rows it has so many times the threads."""
 TYPICAL = tl.constexpr(8.0)
 """What a typical row's largest coordinate is scaled to: float16 has room on both sides."""
 WILD = tl.constexpr(2.0**40)
@@ -53,8 +55,8 @@ def new_counters() -> Array:
     return cp.zeros(COUNTERS.value, np.int64)
 
 
-def require_finite(counters: Array) -> None:
-    if read_counter(counters, FAILED):
+def require_finite(counters: Array, after: Any = None) -> None:
+    if read_counter(counters, FAILED, after):
         raise NonFiniteError
 
 
@@ -114,8 +116,9 @@ def _spreads(
 ) -> tl.tensor:
     """Store a weighted mean as the origin, and return half of each row's largest offset from it."""
     spreads = tl.zeros(ids.shape, FORM.real)
-    for first in range(0, FORM.width, FORM.lanes):
-        columns = first + tl.arange(0, FORM.lanes)
+    STEP: tl.constexpr = FORM.lanes * (WIDE_CHUNKS if FORM.chunks >= WIDE_CHUNKS else 1)
+    for first in range(0, FORM.width, STEP):
+        columns = first + tl.arange(0, STEP)
         tile = load_rows(values, units, ids, columns, FORM)
         origin = tl.sum(tile * shares[:, None], 0)
         tl.store(frame + 2 + columns, origin, columns < FORM.width)
@@ -288,7 +291,17 @@ def find_frame(rows: Rows, centred: bool = True) -> tuple[Array, Array]:
         cp.empty(form.width + 2, rows.precision.dtype),
         cp.empty(COUNTERS.value, np.int64),
     )
-    _find_frame(1, frame, counters, values, rows.units, len(values), FORM=form, CENTRED=centred)
+    _find_frame(
+        1,
+        frame,
+        counters,
+        values,
+        rows.units,
+        len(values),
+        FORM=form,
+        CENTRED=centred,
+        num_warps=4 * (WIDE_CHUNKS.value if form.chunks >= WIDE_CHUNKS.value else 1),
+    )
     return frame, counters
 
 

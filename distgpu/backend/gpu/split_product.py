@@ -8,16 +8,10 @@ PLAIN_RUNS = tl.constexpr(16)
 
 
 @triton.jit
-def tile_at(
-    staged: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, TILES: tl.constexpr
-) -> tl.tensor:
-    """Pointers to the first run of so many rows."""
+def tile_at(staged: tl.tensor, first: tl.tensor, rows: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    """Pointers to the first run of some rows, which are counted from `first`."""
     STRIDE: tl.constexpr = TILES.parts * TILES.width
-    return (
-        staged
-        + first * STRIDE
-        + (tl.arange(0, ROWS)[:, None] * STRIDE + tl.arange(0, TILES.depth)[None, :])
-    )
+    return staged + first * STRIDE + (rows[:, None] * STRIDE + tl.arange(0, TILES.depth)[None, :])
 
 
 @triton.jit

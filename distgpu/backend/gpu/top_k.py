@@ -2,11 +2,12 @@
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import cupy as cp
 import numpy as np
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.gpu.candidates import measure, narrow
 from distgpu.backend.gpu.device import current_card
 from distgpu.backend.gpu.finite import find_non_finite
@@ -16,13 +17,13 @@ from distgpu.backend.gpu.reference import matrix
 from distgpu.backend.gpu.rows import form_of
 from distgpu.backend.gpu.screen import LANES
 from distgpu.backend.gpu.sift import GROUP, MOST_STEPS, lists_for, sift
-from distgpu.backend.gpu.sketch import Sketch, require_finite, sketch_both
+from distgpu.backend.gpu.sketch import FAILED, UNPROVEN, Sketch, sketch_both
 from distgpu.backend.gpu.thresholds import least_spans, set_thresholds
 from distgpu.backend.gpu.tiles import Tiles, tiles_for
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, NonFiniteError, Rows, pulse
-from distgpu.backend.selection import CROWDED, LEAST_BYTES, Neighbours
+from distgpu.backend.selection import LEAST_BYTES, Neighbours
 
 FEW_ROWS, FEW_PRODUCTS = 2, 1 << 26
 """Up to so many, measuring every pair takes less than sketching the others and sifting."""
@@ -33,6 +34,9 @@ GROWTH = 8
 MOST_WAVES, WAVE_PRODUCTS = 4, 1 << 17
 """Starting a program costs about as much as so many terms for each of its rows."""
 NOTE_BYTES, LONGEST_TILE = 24, 1 << 28
+
+_Found: TypeAlias = tuple[Neighbours, Array]
+"""With the rows that were too crowded for their room."""
 
 
 class _Cut(NamedTuple):
@@ -106,39 +110,42 @@ def top_k(
     room: int,
     gives_up: bool,
     limits: Array | None = None,
-) -> Neighbours:
+) -> _Found:
     return _search(_Question(rows, limits, others, k, metric), room, 1 if gives_up else GROWTH)
 
 
-def _search(question: _Question, room: int, slack: int) -> Neighbours:
+def _search(question: _Question, room: int, slack: int) -> _Found:
     (count, width), length = question.rows.values.shape, len(question.others.values)
     tiles = tiles_for(current_card().architecture, width, False)
     is_small = count <= FEW_ROWS or count * length * width <= FEW_PRODUCTS
     if is_small or not (cut := _cut(count, length, question.k, tiles, room, slack)):
-        return _measure_all(question, room)
-    best = _sift_all(question, tiles, cut)
-    if slack > 1 and len(crowded := best.crowded()):
-        best.put(crowded, _search(question.of(crowded), room, slack * GROWTH))
-    return best
+        return _measure_all(question, room), ()
+    best, crowded = _sift_all(question, tiles, cut)
+    if slack == 1 or not len(crowded):
+        return best, crowded
+    best.put(crowded, _search(question.of(crowded), room, slack * GROWTH)[0])
+    return best, ()
 
 
-def _sift_all(question: _Question, tiles: Tiles, cut: _Cut) -> Neighbours:
+def _sift_all(question: _Question, tiles: Tiles, cut: _Cut) -> _Found:
     rows, _, others, k, metric = question
     form, (x, y, counters) = form_of(rows), sketch_both(rows, others, tiles, metric)
     best = Neighbours.empty(cp, x.length, k, rows.precision.dtype)
-    best.ids.fill(CROWDED)
-    require_finite(counters)
+    counts = cp.empty(x.length, np.int32)
     for start in range(0, x.length, cut.batch):
         pulse.get()()
         own = slice(start, min(start + cut.batch, x.length))
         some, part = Sketch(x.values[own], x.edges[own], own.stop - start), question.of(own)
         set_thresholds(some, y, part.limits, k, cut.stride, cut.spans, tiles, form, metric)
         notes = sift(some, y, part.limits, cut.spans, cut.capacity, tiles)
-        candidates = narrow(notes, some, y, k, k * cut.stride, form, metric)
+        candidates = narrow(notes, some, y, counts[own], counters, k, k * cut.stride, form, metric)
         measure(candidates, part.rows, others, metric)
         choose(best.take(own), *candidates)
         del notes, candidates
-    return best
+    is_failed, is_crowded = to_host(counters)[[FAILED.value, UNPROVEN.value]]
+    if is_failed:
+        raise NonFiniteError
+    return best, cp.flatnonzero(counts == 0) if is_crowded else ()
 
 
 def _is_spoiled(values: Array) -> bool:

@@ -34,6 +34,17 @@ def download(array: Array) -> np.ndarray:
         return array.get(_own_stream(), out=out)
 
 
+def moment() -> Any:
+    """When the work that this thread has started so far will have ended."""
+    return cp.cuda.get_current_stream().record(cp.cuda.Event(disable_timing=True))
+
+
+def download_after(array: Array, moment: Any) -> np.ndarray:
+    """An array that has settled by some moment, without waiting for the work after that."""
+    _own_stream().wait_event(moment)
+    return array.get(_own_stream())
+
+
 def settle() -> None:
     cp.cuda.get_current_stream().synchronize()
 
