@@ -180,7 +180,8 @@ def _shelved_plan(
 ) -> Plan:
     """The rows are streamed once, onto shelves. The work then has the memory that this took."""
     work, room, on_gpu = demand.work, device.room, device.backend == "gpu"
-    one_pass = demand._replace(work=Work(1, (), 0, method=work.method, row_copies=work.row_copies))
+    copies = max(work.row_copies, 1)  # even checking them takes memory
+    one_pass = demand._replace(work=Work(1, (), 0, method=work.method, row_copies=copies))
 
     def reading(most: float, host: float) -> Plan:
         return make_plan(one_pass, device._replace(room=Room(host=host)), n_rows, math.inf, most)

@@ -25,8 +25,8 @@ T = TypeVar("T")
 RowResults: TypeAlias = Callable[[range], Sequence[Array]]
 """Gives per-row results, in new arrays, for a run of this worker's rows."""
 
-SKEW = 0.25
-"""An inbox may pass its bound by this share, which saves an even exchange a second turn."""
+INBOX_SHARE, EDITED_SHARE = 1 / 16, 1 / 32
+"""Of the room: the records that reach a worker at once, and the rows of a shelf that they name."""
 
 
 class Shelf:
@@ -155,24 +155,32 @@ class Shelves:
 
     def exchange(self, shelf: Shelf, rows: Array, *fields: Array) -> Iterator[Sequence[Array]]:
         """Together, send records to the owners of their rows. Gives all that arrive, in parts."""
-        if self._peers.size == 1:
-            if len(rows):
-                yield list(map(self._backend.asarray, (rows, *fields)))
-            return
-        record = [to_host(field) for field in (rows, *fields)]
+        arrivals = self._sent(shelf, rows, *fields) if self._peers.size > 1 else [(rows, *fields)]
+        for arrived in arrivals:
+            if not len(arrived[0]):
+                continue
+            record = list(map(self._backend.asarray, arrived))
+            if shelf.is_on_device:
+                yield record
+                continue
+            # `editing` copies the rows that a part names, and near ones are quicker to reach.
+            order = record[0].argsort()
+            step = max(1, int(self.room * EDITED_SHARE / shelf.row_bytes))
+            for run in runs(range(len(order)), step):
+                yield [field[order[run.start : run.stop]] for field in record]
+
+    def _sent(self, shelf: Shelf, *record: Array) -> Iterator[Sequence[np.ndarray]]:
+        record = tuple(map(to_host, record))
         parts = _by_owner(record[0], shelf.edges)
-        counts = np.array(self._peers.share(list(map(len, parts))))
-        if not counts.any():
-            return
-        # Many may have records for one, whose inbox is to hold no more than a sender did.
-        turns = math.ceil(counts.sum(axis=0).max() / counts.sum(axis=1).max() - SKEW)
-        for turn in range(turns := max(turns, 1)):
-            sent = [[field[part[turn::turns]] for field in record] for part in parts]
-            arrived = self._peers.exchange(sent)[::-1]
-            del sent
-            while arrived:
-                if len((part := arrived.pop())[0]):
-                    yield list(map(self._backend.asarray, part))
+        sizes = np.array(self._peers.share(list(map(len, parts))))
+        # Many may have records for one, so a large exchange is made in turns.
+        busiest = max(sizes.sum(axis=0).max(), sizes.sum(axis=1).max())
+        record_bytes = sum(math.prod(field.shape[1:]) * field.itemsize for field in record)
+        turns = math.ceil(busiest * record_bytes / (self.room * INBOX_SHARE))
+        for turn in range(turns):
+            yield from self._peers.exchange(
+                [[field[part[turn::turns]] for field in record] for part in parts]
+            )
 
     @contextmanager
     def editing(self, rows: Array, *shelves: Shelf) -> Iterator[tuple[Array, list[Array]]]:
