@@ -3,7 +3,7 @@
 All of them run the same algorithm, so each makes the same calls here in the same order.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from itertools import count, pairwise
 from typing import Any, Protocol, TypeVar
 
@@ -88,14 +88,18 @@ class Peers:
             for rank in range(self.size)
         ]
 
-    def ask(self, questions: Sequence[Any], answer: Callable[[Any], T]) -> Iterator[T]:
-        """Each worker's `answer` to its question from this one. One answer is made at a time."""
+    def ask(self, questions: Sequence[Sized], answer: Callable[[Any], Any]) -> Iterator[Any]:
+        """Each other worker's `answer` to its question from this one, or None to an empty one.
+
+        One answer is made at a time.
+        """
         asked, tag = self.exchange(questions), next(self._tags)
         for rank in self._others():
-            self._post.send(tag, {rank: answer(asked[rank])})
+            if len(asked[rank]):
+                self._post.send(tag, {rank: answer(asked[rank])})
         return (
-            answer(asked[rank]) if rank == self.rank else self._post.receive(tag, rank)
-            for rank in range(self.size)
+            self._post.receive(tag, rank) if len(question) and rank != self.rank else None
+            for rank, question in enumerate(questions)
         )
 
     def share(self, part: T) -> list[T]:

@@ -6,7 +6,7 @@ Calls that say "together" involve all the workers, which must make them in the s
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 from operator import or_
 from typing import Any, TypeAlias, TypeVar
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 RowResults: TypeAlias = Callable[[range], Sequence[Array]]
 """Gives per-row results, in new arrays, for a run of this worker's rows."""
 
-INBOX_SHARE, EDITED_SHARE = 1 / 16, 1 / 32
+INBOX_SHARE, EDITED_SHARE = 1 / 8, 1 / 32
 """Of the room: the records that reach a worker at once, and the rows of a shelf that they name."""
 
 
@@ -135,22 +135,19 @@ class Shelves:
         """Together, any rows of some shelves that are spread alike. They may be views."""
         if self._peers.size == 1:
             return [shelf.read(rows) for shelf in shelves]
-        backend, rank = self._backend, self._peers.rank
-        rows = rows if isinstance(rows, range) else to_host(rows)
+        backend, rows = self._backend, rows if isinstance(rows, range) else to_host(rows)
         parts = _by_owner(rows, shelves[0].edges)
-        # This worker's own rows need not pass through the host.
-        questions = [rows[:0] if owner == rank else rows[part] for owner, part in enumerate(parts)]
-        answers = self._peers.ask(
-            questions, lambda own: [s.on_host(own) for s in shelves if len(own)]
-        )
+        questions = [rows[part] for part in parts]
+        answers = self._peers.ask(questions, lambda own: [s.on_host(own) for s in shelves])
         taken = [backend.xp.empty((len(rows), *s.array.shape[1:]), s.array.dtype) for s in shelves]
-        for owner, (part, answer) in enumerate(zip(parts, answers, strict=True)):
-            if len(wanted := rows[part]):
+        for part, wanted, answer in zip(parts, questions, answers, strict=True):
+            if len(wanted):
                 places = part if isinstance(part, slice) else backend.asarray(part)
-                for number, (out, shelf) in enumerate(zip(taken, shelves, strict=True)):
-                    out[places] = (
-                        shelf.read(wanted) if owner == rank else backend.asarray(answer[number])
-                    )
+                # This worker's own rows do not pass through the host.
+                for out, values in zip(
+                    taken, answer or (s.read(wanted) for s in shelves), strict=True
+                ):
+                    out[places] = backend.asarray(values)
         return taken
 
     def exchange(self, shelf: Shelf, rows: Array, *fields: Array) -> Iterator[Sequence[Array]]:
@@ -172,15 +169,20 @@ class Shelves:
     def _sent(self, shelf: Shelf, *record: Array) -> Iterator[Sequence[np.ndarray]]:
         record = tuple(map(to_host, record))
         parts = _by_owner(record[0], shelf.edges)
-        sizes = np.array(self._peers.share(list(map(len, parts))))
-        # Many may have records for one, so a large exchange is made in turns.
-        busiest = max(sizes.sum(axis=0).max(), sizes.sum(axis=1).max())
+        # Many may have records for one, so each sends it only its share of an inbox in a turn.
         record_bytes = sum(math.prod(field.shape[1:]) * field.itemsize for field in record)
-        turns = math.ceil(busiest * record_bytes / (self.room * INBOX_SHARE))
-        for turn in range(turns):
-            yield from self._peers.exchange(
-                [[field[part[turn::turns]] for field in record] for part in parts]
+        step = max(1, int(self.room * INBOX_SHARE / self._peers.size / record_bytes))
+        for stop in count(step, step):
+            has_more = any(len(part) > stop for part in parts)
+            arrived = self._peers.exchange(
+                [
+                    (has_more, [field[part[stop - step : stop]] for field in record])
+                    for part in parts
+                ]
             )
+            yield from (fields for _, fields in arrived)
+            if not any(more for more, _ in arrived):
+                return
 
     @contextmanager
     def editing(self, rows: Array, *shelves: Shelf) -> Iterator[tuple[Array, list[Array]]]:
