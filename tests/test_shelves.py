@@ -167,6 +167,11 @@ def gpu(*sizes):
     return Device("gpu", "a GPU", Footprint(0, 0, 0, 0, ()), 8, Room(*(GB * s for s in sizes)))
 
 
+def untouched(count):
+    """It takes no memory until it is written."""
+    return np.empty((count, 128), np.float32)
+
+
 def stored(count):
     return da.zeros((count, 128), dtype=np.float32, chunks=(1 << 16, -1))
 
@@ -175,7 +180,7 @@ def stored(count):
     ("sizes", "tier"), [((70, 100), Tier.DEVICE), ((8, 100), Tier.HOST), ((8, 8), Tier.DISK)]
 )
 def test_shelves_take_the_nearest_memory_that_holds_them(sizes, tier):
-    job = job_of(np.lib.stride_tricks.as_strided(X, (10**7, 128), (512, 4)))[0]
+    job = job_of(untouched(10**7))[0]
     plan = make_plan(Demand.of(job), device := gpu(*sizes), 10**7, np.inf)
     assert (plan.tier, plan.borrows_rows) == (tier, tier is not Tier.DEVICE)
     assert plan.device_bytes <= device.room.device
@@ -190,6 +195,12 @@ def test_a_job_takes_the_fewest_workers_that_hold_it_unless_more_pay(count, meth
     job = job_of(stored(count), method)[0]
     workers = {str(number): Candidate(gpu(70, 100), 1, np.inf, np.inf) for number in range(8)}
     assert len(cut(job, Demand.of(job), workers)) == used
+
+
+def test_an_array_is_not_sent_to_fewer_workers_than_hold_it():
+    job = job_of(untouched(10**7))[0]
+    workers = {str(number): Candidate(gpu(70, 4), 1, np.inf, np.inf) for number in range(8)}
+    assert len(cut(job, Demand.of(job), workers)) == 2
 
 
 def test_the_plan_tells_where_shelves_go():

@@ -1,12 +1,16 @@
 """Several workers give the graph that one does, from any input and to any output."""
 
+from pathlib import Path
+
 import dask.array as da
 import numpy as np
 import pytest
 import zarr
 
+from distgpu.runtime.disk import scratch_folder
 from distgpu.runtime.memory import NoRoomError
 from distgpu.runtime.progress import Placed, listening
+from distgpu.runtime.threads import current_worker
 from tests.oracles import assert_same_arrays, store
 from tests.shelved_jobs import X, build, limited, rounds, undisturbed
 
@@ -45,6 +49,12 @@ def test_workers_whose_rows_do_not_match_the_chunks_write_all(client, limit, chu
         found, _ = on_three_workers(path, "exact", out=tmp_path / "out")
     assert zarr.open_array(tmp_path / "out" / "indices").chunks[0] == chunk_rows
     assert_same_arrays(found, undisturbed("exact"))
+
+
+def test_shelves_on_disk_are_in_the_workers_own_directory(client):
+    for worker, folder in client.run(lambda dask_worker: dask_worker.local_directory).items():
+        found = client.submit(lambda: scratch_folder(current_worker()), workers=worker, pure=False)
+        assert found.result() == Path(folder)
 
 
 def test_a_nan_is_named_with_its_file_and_nothing_is_written(client, tmp_path):

@@ -114,11 +114,20 @@ def _shares(demand: Demand, n_rows: int, workers: dict[str, Candidate]) -> dict[
     edges = [min(n_rows, blocks * rank // count * LEAST_BLOCK_ROWS) for rank in range(count + 1)]
     shares = {}
     for (address, worker), ends in zip(workers.items(), pairwise(edges), strict=True):
-        plan = make_plan(
-            demand, worker.device, len(rows := range(*ends)), worker.limit, worker.ceiling
-        )
+        rows = range(*ends)
+        device = _after_sending(demand, worker.device, len(rows))
+        plan = make_plan(demand, device, len(rows), worker.limit, worker.ceiling)
         shares[address] = Share(rows, worker.device, plan, worker.flops)
     return shares
+
+
+def _after_sending(demand: Demand, device: Device, n_rows: int) -> Device:
+    """Shelves may take all of a worker's memory, so first set aside an array's rows."""
+    if not demand.work.shelving or demand.home is not Home.HOST:
+        return device
+    room, sent = device.room, n_rows * demand.copied_bytes
+    own = room.device - sent * (device.backend == "cpu")
+    return device._replace(room=room._replace(device=own, host=room.host - sent))
 
 
 def _is_roomy(job: Job, plan: Plan) -> bool:

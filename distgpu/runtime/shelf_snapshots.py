@@ -51,7 +51,7 @@ class KeptShelves:
                         target.write(rows, values)
                     else:
                         self._ask("put_shelf", number, rows, values)
-                except OSError as error:
+                except (OSError, ValueError) as error:
                     fault = str(error)
                     break
         if fault := self._peers.fold(lambda: fault, max):

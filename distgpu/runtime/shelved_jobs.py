@@ -101,10 +101,11 @@ def _call(algorithm: Callable[..., Any], args: tuple[Any, ...], table: Table) ->
 
 def _send(table: Table, call: ShelvedCall, on_device: bool) -> tuple[Any, None]:
     value, function = call(table)
-    shelves, size = table.shelves, table.work.result_bytes
-    room = shelves.room / RESULT_COPIES
-    step = max(1, int((room if on_device else min(room, MESSAGE_BYTES)) / size))
-    for rows in runs(shelves.own, step):
+    own, size = table.shelves.own, table.work.result_bytes
+    room = table.shelves.room / RESULT_COPIES
+    # Results that are made in one go need no copying together.
+    is_whole = table.is_in_process and len(own) * size <= room
+    for rows in runs(own, len(own) if is_whole else max(1, int(min(room, MESSAGE_BYTES) / size))):
         table.ask("put", rows, function(rows) if on_device else results_on_host(function, rows))
     return value, None
 

@@ -64,6 +64,11 @@ class Table:
         return self._run_aside(job, self.backend, self.shelves.room - rows.nbytes, algorithm, *args)
 
     @property
+    def is_in_process(self) -> bool:
+        """Whether `ask` is a plain call, which copies nothing."""
+        return self._keeper.is_in_process
+
+    @property
     def snapshot_share(self) -> float:
         return self._keeper.share
 
