@@ -46,7 +46,9 @@ def graph_job(rows: Input, goal: Goal) -> Job:
 
 
 def duplicates_job(rows: Input, goal: Goal) -> Job:
-    return _job(rows, goal, 1, (precision_for(rows.dtype).dtype, np.dtype(np.int64)))
+    return _job(
+        rows, goal, 1, (precision_for(rows.dtype).dtype, np.dtype(np.int64), np.dtype(bool))
+    )
 
 
 def _length(goal: Goal) -> int:
@@ -59,7 +61,7 @@ def _job(rows: Input, goal: Goal, length: int, results: tuple[np.dtype, ...]) ->
     kept, searching = length * (size + 8), searching_bytes(width, size, length + 1)
     least, ample, met, audit = 3 * min(count, LEAST_BATCH) * searching, AMPLE_BYTES, count, 0
     sent = SENT_IN_CELLS
-    if goal.method != "exact" and (cells := usual_cells(count)):
+    if goal.method != "exact" and (cells := usual_cells(count, width)):
         sample = sample_rows(count, cells), width
         fitting = fit_work(sample, precision, cells, "random", 1).model_bytes
         least = max(least, fitting + 2 * sample[0] * width * size)
@@ -99,10 +101,11 @@ def _neighbours(book: Book, own: range) -> tuple[Array, Array]:
     return 0 - costs if isinstance(measure, Metric) and measure.product else costs + 0, ids
 
 
-def _duplicates(book: Book, threshold: float, own: range) -> tuple[Array, Array]:
+def _duplicates(book: Book, threshold: float, own: range) -> tuple[Array, Array, Array]:
     costs, ids = (array[:, 0] for array in book.neighbours(own))
     # The least value of the type that is not below the threshold.
     least = costs.dtype.type(threshold)
     least = least if float(least) >= threshold else np.nextafter(least, 2, dtype=costs.dtype)
     xp, similarity = book.backend.xp, 1 - costs
-    return xp.where(similarity >= least, similarity, np.nan), xp.where(similarity >= least, ids, -1)
+    is_found = similarity >= least
+    return xp.where(is_found, similarity, np.nan), xp.where(is_found, ids, -1), ~is_found
