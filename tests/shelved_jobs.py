@@ -1,38 +1,37 @@
 """Graphs and duplicates, as jobs that keep shelves."""
 
+from dataclasses import replace
 from functools import cache
 
 import dask.config
 import numpy as np
 
-from distgpu.backend.metrics import DISTANCES
-from distgpu.neighbors import jobs
-from distgpu.neighbors.book import Goal
-from distgpu.runtime.inputs import as_input
-from distgpu.runtime.jobs import checkpoint_for, preview
+import distgpu
+from distgpu.neighbors.duplicates import Duplicates, duplicates_request
+from distgpu.neighbors.graph import graph_request
+from distgpu.neighbors.results import Request
+from distgpu.runtime.jobs import preview
 from distgpu.runtime.progress import listening
-from distgpu.runtime.shelved_jobs import Output, run_shelved
 from tests.oracles import gaussian
 
 K = 8
 
 
-def job_of(rows, method="nn_descent", k=K, metric="euclidean", recall=0.99):
-    """The job, and its algorithm with its arguments. One method is "duplicates"."""
-    rows = as_input(rows, "X")
+def request_of(rows, method="nn_descent", k=K, metric="euclidean"):
+    """One method is "duplicates", by way of cells however few the rows are."""
+    if method != "duplicates":
+        return graph_request(rows, k, metric, method, 0, 0.99, 2)
+    job, algorithm, (goal, threshold), parameters = duplicates_request(rows, 0.95, 0.99, 0)
+    return Request(job, algorithm, (replace(goal, method="nn_descent"), threshold), parameters)
+
+
+def build(rows, method="nn_descent", *, k=K, metric="euclidean", checkpoint=None, out=None):
+    """The per-row arrays of a graph, or of a search for duplicates."""
     if method == "duplicates":
-        goal = Goal(DISTANCES["cosine"], 1, "nn_descent", recall, 0, True)
-        return jobs.duplicates_job(rows, goal), jobs.find_earlier, goal, 0.95
-    goal = Goal(DISTANCES[metric], k, method, recall, 0)
-    return jobs.graph_job(rows, goal), jobs.build_graph, goal
-
-
-def build(rows, method="nn_descent", *, checkpoint=None, out=None, **options):
-    """The two per-row arrays of a graph, or of a search for duplicates."""
-    job, *call = job_of(rows, method, **options)
-    checkpoint = checkpoint_for(checkpoint, job, {"method": method} | options)
-    output = Output(out, None, "graph", {}, ("distances", "indices"), lambda value: value._asdict())
-    return run_shelved(job, *call, checkpoint=checkpoint, output=output)[1]
+        found = Duplicates.from_request(request_of(rows, method), out, checkpoint, None)
+    else:
+        found = distgpu.knn_graph(rows, k, metric, method, out=out, checkpoint=checkpoint)
+    return [getattr(found, name) for name in found.array_names]
 
 
 def embedded(count, width, dimension=8):
@@ -45,7 +44,7 @@ def rounds(events):
 
 
 def plans(rows, method="nn_descent", **options):
-    return [plan for _, plan in preview(job_of(rows, method, **options)[0]).values()]
+    return [plan for _, plan in preview(request_of(rows, method, **options).job).values()]
 
 
 def least_limit(rows, method="nn_descent"):
@@ -63,7 +62,7 @@ def with_copies(rows):
     return rows
 
 
-X = with_copies(embedded(2000, 24, 10))
+X = with_copies(embedded(2000, 24, 6))
 METHODS = "nn_descent", "exact", "duplicates"
 
 

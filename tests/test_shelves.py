@@ -28,7 +28,16 @@ from distgpu.workflow.preview import Preview
 from distgpu.workflow.preview_text import describe_previews
 from tests.conftest import needs_gpu
 from tests.oracles import assert_same_arrays, store
-from tests.shelved_jobs import METHODS, X, build, job_of, least_limit, limited, plans, undisturbed
+from tests.shelved_jobs import (
+    METHODS,
+    X,
+    build,
+    least_limit,
+    limited,
+    plans,
+    request_of,
+    undisturbed,
+)
 from tests.test_memory import measuring
 
 GB = 1 << 30
@@ -74,7 +83,7 @@ def test_an_output_is_whole_with_its_values_and_nothing_beside_it(tmp_path):
         found = build(X[:300], "exact", out=tmp_path / "out")
     assert all(isinstance(array, da.Array) for array in found)
     assert_same_arrays(found, build(X[:300], "exact"))
-    assert read_result(tmp_path / "out").values["is_exact"]
+    assert read_result(tmp_path / "out").values["method"] == "exact"
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
@@ -180,7 +189,7 @@ def stored(count):
     ("sizes", "tier"), [((70, 100), Tier.DEVICE), ((8, 100), Tier.HOST), ((8, 8), Tier.DISK)]
 )
 def test_shelves_take_the_nearest_memory_that_holds_them(sizes, tier):
-    job = job_of(untouched(10**7))[0]
+    job = request_of(untouched(10**7)).job
     plan = make_plan(Demand.of(job), device := gpu(*sizes), 10**7, np.inf)
     assert (plan.tier, plan.borrows_rows) == (tier, tier is not Tier.DEVICE)
     assert plan.device_bytes <= device.room.device
@@ -192,19 +201,19 @@ def test_shelves_take_the_nearest_memory_that_holds_them(sizes, tier):
     [(10**7, "nn_descent", 1), (10**8, "nn_descent", 3), (10**7, "exact", 8)],
 )
 def test_a_job_takes_the_fewest_workers_that_hold_it_unless_more_pay(count, method, used):
-    job = job_of(stored(count), method)[0]
+    job = request_of(stored(count), method).job
     workers = {str(number): Candidate(gpu(70, 100), 1, np.inf, np.inf) for number in range(8)}
     assert len(cut(job, Demand.of(job), workers)) == used
 
 
 def test_an_array_is_not_sent_to_fewer_workers_than_hold_it():
-    job = job_of(untouched(10**7))[0]
+    job = request_of(untouched(10**7)).job
     workers = {str(number): Candidate(gpu(70, 4), 1, np.inf, np.inf) for number in range(8)}
     assert len(cut(job, Demand.of(job), workers)) == 2
 
 
 def test_the_plan_tells_where_shelves_go():
-    job = job_of(X)[0]
+    job = request_of(X).job
     with dask.config.set({"distgpu.backend": "cpu"}), limited(least_limit(X)):
         text = describe_previews([Preview("graph", job, preview(job))])
     assert re.search(r"shelves +[\d.]+ MiB on local disk", text)

@@ -53,8 +53,8 @@ def test_four_workers_under_a_quarter_of_the_data_and_one_killed_give_the_one_wo
     fleet, client, set_trap, events, tmp_path, method
 ):
     # Neighbours are near in row order too, which keeps the traffic down.
-    points = np.repeat(gaussian(1300, 3), 30, axis=0) + 0.05 * gaussian(39_000, 3)
-    rows = points.astype(float) @ np.linalg.qr(gaussian(64, 3))[0].T
+    points = np.repeat(gaussian(1300, 6), 30, axis=0) + 0.3 * gaussian(39_000, 6, seed=3)
+    rows = points.astype(float) @ np.linalg.qr(gaussian(64, 6))[0].T
     path = store(tmp_path / "x", rows, 500, compressors=None)
     with dask.config.set({"distgpu.min-task-time": "1d", "distgpu.snapshot-share": None}):
         expected = build(path, method, out=tmp_path / "one")
