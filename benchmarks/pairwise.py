@@ -1,6 +1,7 @@
-"""Dense matrices on a GPU, beside the time that writing one takes: python -m benchmarks.pairwise"""
+"""Dense matrices on a GPU, beside torch if it is installed: python -m benchmarks.pairwise"""
 
 from functools import partial
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import cupy as cp
@@ -21,31 +22,50 @@ class Case(NamedTuple):
     n: int
     d: int
     kind: str = "float32"
-    target_ms: float | None = None
 
     def __str__(self) -> str:
         return f"{self.metric}, {self.n:,} x {self.n:,}, d = {self.d:,}, {self.kind}"
 
 
 CASES = [
-    Case("euclidean", 16_384, 128, target_ms=1.0),
-    Case("euclidean", 16_384, 768, target_ms=3.5),
-    Case("manhattan", 16_384, 128, target_ms=6),
-    *(Case(kernel, 16_384, 32, target_ms=0.6) for kernel in GRAM_KERNELS),
-    Case("rbf", 8_192, 128, target_ms=0.37),
-    Case("rbf", 4_096, 1_024, target_ms=0.37),
+    Case("euclidean", 16_384, 128),
+    Case("euclidean", 16_384, 768),
+    Case("manhattan", 16_384, 128),
+    *(Case(kernel, 16_384, 32) for kernel in GRAM_KERNELS),
+    Case("rbf", 8_192, 128),
+    Case("rbf", 4_096, 1_024),
     *(Case(name, 16_384, 128) for name in DISTANCES if name not in ("euclidean", "manhattan")),
-    *(Case("euclidean", 16_384, 128, kind) for kind in ("twins", "half equal", "outlier")),
+    *(Case("euclidean", 16_384, 128, kind) for kind in ("twins", "half equal", "outlier", "noise")),
     Case("euclidean", 16_384, 128, "float64"),
+    Case("euclidean", 10_000, 784, "Fashion-MNIST"),
     Case("euclidean", 16_383, 3),
+    Case("euclidean", 5_003, 301),
+    Case("euclidean", 100, 20),
     Case("inner_product", 16_384, 768),
 ]
 
 
-def rows_for(case: Case) -> cp.ndarray:
-    X = make_rows(case.kind, case.n, case.d)
+def rows_for(case: Case, seed: int) -> cp.ndarray:
+    X = make_rows(case.kind, case.n, case.d, seed)
     view = DISTANCES[case.metric].view if case.metric in DISTANCES else View.AS_IS
     return X if view in (View.AS_IS, View.CENTRED) else cp.maximum(X, 0)
+
+
+def peer(X: cp.ndarray, Y: cp.ndarray, metric: str) -> str:
+    if not find_spec("torch"):
+        return ""
+    import torch
+
+    x, y, gamma = torch.from_dlpack(X), torch.from_dlpack(Y), 1 / X.shape[1]
+    calls = {
+        "euclidean": lambda: torch.cdist(x, y),
+        "manhattan": lambda: torch.cdist(x, y, 1),
+        "linear": lambda: x @ y.T,
+        "poly": lambda: (x @ y.T).mul_(gamma).add_(1).pow_(3),
+        "rbf": lambda: torch.cdist(x, y).square_().mul_(-gamma).exp_(),
+        "sigmoid": lambda: (x @ y.T).mul_(gamma).add_(1).tanh_(),
+    }
+    return milliseconds(best_time(calls[metric], 2)[0]) if metric in calls else ""
 
 
 def measure(case: Case) -> None:
@@ -53,21 +73,22 @@ def measure(case: Case) -> None:
         call = partial(distgpu.pairwise_kernels, metric=case.metric)
     else:
         call = partial(distgpu.pairwise_distances, metric=case.metric, p=ORDER)
-    X = rows_for(case)
-    seconds, matrix = best_time(partial(call, X))
+    X, Y = rows_for(case, 0), rows_for(case, 1)
+    alone, (seconds, matrix) = (
+        best_time(partial(call, X), 20)[0],
+        best_time(partial(call, X, Y), 20),
+    )
     with dask.config.set({"distgpu.backend": "cpu"}):
-        exact = X.get().astype(float)
-        expected = call(exact[:CHECKED_ROWS], exact)
+        expected = call(X[:CHECKED_ROWS].get().astype(float), Y.get().astype(float))
     finite = np.isfinite(expected)
     errors = abs(matrix[:CHECKED_ROWS].get()[finite] - expected[finite])
-    worst = errors.max() / max(abs(expected[finite]).max(), np.finfo(float).tiny)
-    writing, _ = best_time(partial(matrix.fill, 1))
-    target = milliseconds(case.target_ms / 1e3) if case.target_ms else ""
-    row(case, milliseconds(seconds), target, milliseconds(writing), f"{worst:.1e}")
+    worst = errors.max(initial=0) / abs(expected[finite]).max(initial=np.finfo(float).tiny)
+    times = map(milliseconds, (alone, seconds, best_time(partial(matrix.fill, 1), 5)[0]))
+    row(case, *times, peer(X, Y, case.metric), f"{worst:.1e}")
 
 
 def main() -> None:
-    header("Matrix", "Time", "Target", "Writing alone", "Largest error over largest entry")
+    header("Matrix", "X alone", "X and Y", "Writing", "torch", "Largest error over largest entry")
     for case in chosen(__doc__, CASES):
         measure(case)
 
