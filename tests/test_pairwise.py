@@ -227,9 +227,7 @@ def test_gram_kernels_are_as_close_as_a_plain_product(backend, metric, options, 
     else:
         plain = plain_kernels(rows, others, metric, **options)
         assert plain.dtype == np.float32
-        # A GPU rounds as often as the plain product does, so either may be the closer.
-        leeway = 1.5 if backend == "gpu" else 1
-        assert abs(found - expected).mean() <= leeway * abs(plain - expected).mean()
+        assert abs(found - expected).mean() <= abs(plain - expected).mean()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The arithmetic of each metric and Gram kernel, written once for every backend.
 
 As they stand these are NumPy functions. A backend compiles them with its own operations in place
-of NumPy's, so they use nothing but operators, `log_ratio` and the other names imported here.
+of NumPy's, so they use nothing but operators, `fma`, `log_ratio` and the other names imported here.
 """
 
 import inspect
@@ -25,6 +25,11 @@ def fingerprint(function: Callable[..., Real], *helpers: ModuleType) -> str:
     """For the name of compiled code, whose cache would not notice a change in these sources."""
     source = inspect.getsource(function) + "".join(map(inspect.getsource, helpers))
     return f"{function.__name__}_{zlib.crc32(source.encode()):x}"
+
+
+def fma(x: Real, y: Real, z: Real) -> Real:
+    """A backend may round it once."""
+    return x * y + z
 
 
 def log_ratio(x: Real, y: Real) -> Real:
@@ -91,7 +96,7 @@ def not_both(x: Real, y: Real) -> Real:
 
 
 def polynomial(value: Real, gamma: Real, coef0: Real, degree: Real) -> Real:
-    return power(gamma * value + coef0, degree)
+    return power(fma(gamma, value, coef0), degree)
 
 
 def radial(value: Real, gamma: Real, coef0: Real, degree: Real) -> Real:
@@ -99,4 +104,4 @@ def radial(value: Real, gamma: Real, coef0: Real, degree: Real) -> Real:
 
 
 def sigmoid(value: Real, gamma: Real, coef0: Real, degree: Real) -> Real:
-    return tanh(gamma * value + coef0)
+    return tanh(fma(gamma, value, coef0))

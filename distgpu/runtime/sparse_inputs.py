@@ -91,6 +91,8 @@ class SparseInput(NamedTuple):
 
 def is_sparse(data: Any) -> bool:
     """Imports no library, which an instance would have done."""
+    if hasattr(data, "strides"):  # a dense array, which a small call cannot afford to look up
+        return False
     modules = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
     return any(module.issparse(data) for module in modules if module)
 

@@ -100,6 +100,11 @@ def interpreting(architecture=90):
     def dot(builder, a, b, *rest, create_dot=interpreter.InterpreterBuilder.create_dot):
         return create_dot(builder, widened(a), widened(b), *rest)
 
+    def fma(builder, x, y, z):
+        """The interpreter rounds the product."""
+        exact = x.data.astype(float) * y.data + z.data
+        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
     def binary(builder, a, b, operation, binary_op=interpreter.InterpreterBuilder.binary_op):
         """The interpreter gives a comparison its operands' type, which breaks a scalar mask."""
         result = binary_op(builder, a, b, operation)
@@ -117,6 +122,7 @@ def interpreting(architecture=90):
         mock.patch("triton.language.extra.libdevice.fast_dividef", lambda x, y: x / y),
         mock.patch("triton.language.extra.libdevice.fast_log2f", lambda x: tl.log2(x)),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_fma", fma),
         mock.patch.object(interpreter.InterpreterBuilder, "binary_op", binary),
         mock.patch.object(executor, "_init_args_hst", lambda self, args, named: (args, named)),
         mock.patch.object(executor, "_restore_args_dev", lambda *args: None),

@@ -12,7 +12,7 @@ import numba
 import numpy as np
 from numba import extending
 
-from distgpu.backend.terms import rebound
+from distgpu.backend.terms import fma, rebound
 
 _inlined: Callable[..., Any] = partial(numba.njit, forceinline=True, error_model="numpy")
 _intrinsic: Any = extending.intrinsic
@@ -112,7 +112,14 @@ def share_power(part: float, largest: float, order: float) -> float:
     return _exp(-abs(_log_ratio(part, largest)) * order)
 
 
-_NAMES = {"where": _where, "log_ratio": _log_ratio, "exp": _exp, "tanh": _tanh, "power": _power}
+_NAMES = {
+    "where": _where,
+    "fma": _inlined(fma),
+    "log_ratio": _log_ratio,
+    "exp": _exp,
+    "tanh": _tanh,
+    "power": _power,
+}
 
 
 @cache

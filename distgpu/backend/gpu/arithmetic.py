@@ -15,6 +15,8 @@ from distgpu.backend.precision import Precision
 from distgpu.backend.terms import Real, fingerprint, rebound
 
 MOST_SQUARED_DEGREE, LOG2_E = tl.constexpr(1024), tl.constexpr(math.log2(math.e))
+LN2_HIGH = tl.constexpr(float(np.float32(math.log(2))))
+LN2_LOW = tl.constexpr(math.log(2) - LN2_HIGH.value)
 LIFT = tl.constexpr(2.0**24)
 """It makes any positive float32 a normal one, and cancels in a ratio."""
 ROOT_HALF_BITS = tl.constexpr(int(np.float32(0.5**0.5).view(np.int32)))
@@ -33,8 +35,21 @@ def _where(condition: tl.tensor, chosen: tl.tensor, otherwise: tl.tensor) -> tl.
 
 
 @triton.jit
+def _fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    return tl.fma(x, y, z)
+
+
+@triton.jit
 def _exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp(x)
+    """For x <= 0. In float32, what the change of base rounds away is put back."""
+    if x.dtype == tl.float64:
+        result = tl.exp(x)
+    else:
+        x = tl.maximum(x, -200.0, propagate_nan=tl.PropagateNan.ALL)
+        exponent = x * LOG2_E
+        rough = tl.exp2(exponent)
+        result = tl.fma(rough, tl.fma(exponent, -LN2_LOW, tl.fma(exponent, -LN2_HIGH, x)), rough)
+    return result
 
 
 @triton.jit
@@ -107,12 +122,16 @@ def _power(base: tl.tensor, degree: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0, where the exponentials cancel, it is a Pade approximant. It has no branch."""
+    """As a small correction of 1 or -1, or near 0 of x by a Pade approximant. It has no branch."""
     is_large = tl.abs(x) >= (0.125 if x.dtype == tl.float64 else 0.5)
-    square, decay = x * x, tl.exp2(tl.minimum(x * (-2 * LOG2_E), 100.0))
-    above = tl.where(is_large, 1 - decay, x * tl.fma(square + 105, square, 945.0))
-    below = tl.where(is_large, 1 + decay, tl.fma(tl.fma(square, 15.0, 420.0), square, 945.0))
-    return above / below if x.dtype == tl.float64 else libdevice.fast_dividef(above, below)
+    square, decay = x * x, tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+    above = tl.where(is_large, decay, square * tl.fma(square, 14.0, 315.0))
+    below = tl.where(
+        is_large, tl.fma(decay, 0.5, 0.5), tl.fma(tl.fma(square, 15.0, 420.0), square, 945.0)
+    )
+    less = above / below if x.dtype == tl.float64 else libdevice.fast_dividef(above, below)
+    base = tl.where(is_large, tl.where(x < 0, -1.0, 1.0), x)
+    return tl.fma(-base, less, base)
 
 
 _NAMES = {
@@ -120,6 +139,7 @@ _NAMES = {
     "Real": tl.tensor,
     "absolute": _absolute,
     "where": _where,
+    "fma": _fma,
     "exp": _exp,
     "log_ratio": _log_ratio,
     "power": _power,

@@ -24,7 +24,7 @@ FAINT = tl.constexpr(0.25)
 """The low half of a smaller coordinate underflows, and may be off by 2^-25..."""
 DOUBT = tl.constexpr(2.0**13)
 """...which is under 2^-23 of any product that is larger than this."""
-BLANK = tl.constexpr(-8.0)
+BLANK, WARPS = tl.constexpr(-8.0), 4
 
 
 class Staged(NamedTuple):
@@ -157,9 +157,10 @@ def _stage(
     FORM: tl.constexpr,
     TILES: tl.constexpr,
     PRODUCT: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    first = tl.cast(tl.program_id(0), tl.int64) * FORM.tile_rows
-    slots = first + tl.arange(0, FORM.tile_rows)
+    first = tl.cast(tl.program_id(0), tl.int64) * ROWS
+    slots = first + tl.arange(0, ROWS)
     outputs = staged, all_sizes, all_undo, all_hashes, counters
     if first < y_start:
         ids = tl.minimum(slots, count - 1)
@@ -187,7 +188,8 @@ def stage(
         len(others.values),
         rows.precision.dtype,
     )
-    step = max(tiles.rows, tiles.others, form.tile_rows)
+    tile_rows = WARPS * form.warp_rows // 2
+    step = max(tiles.rows, tiles.others, tile_rows)
     y_start = 0 if rows is others else count + -count % step
     end = y_start + length + -length % step
     staged = Staged(
@@ -197,12 +199,13 @@ def stage(
         cp.empty(end, np.uint64),
     )
     _stage(
-        end // form.tile_rows,
+        end // tile_rows,
         *(*staged, counters, frame, rows.values, rows.units, others.values, others.units),
         *(count, length, y_start),
         FORM=form,
         TILES=tiles,
         PRODUCT=metric.product,
-        num_warps=8,
+        ROWS=tile_rows,
+        num_warps=WARPS,
     )
     return staged, y_start

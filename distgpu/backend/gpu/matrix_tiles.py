@@ -22,6 +22,8 @@ class MatrixTiles:
     """Tiles of the others that one program meets. With more than one, it holds its rows."""
     parts: int = 2
     """A row is staged as two float16 halves, or whole."""
+    has_both_lows: bool = False
+    """Whether the product of the two low halves is added too."""
     width: int = 0
     """The padded width."""
 
@@ -38,14 +40,16 @@ class MatrixTiles:
 # A tile needs more threads than either side has rows, or Triton finishes it in a slower layout.
 _HOPPER = {
     32: MatrixTiles(64, 64, depth=32, warps=4, stages=3, steps=8),
-    128: MatrixTiles(64, 64, depth=64, warps=4, stages=2, steps=8),
+    128: MatrixTiles(128, 64, depth=64, warps=8, stages=3, steps=8),
     None: MatrixTiles(128, 128, depth=64, warps=8, stages=3),
 }
 _SAFE = {None: MatrixTiles(128, 64, depth=32, warps=8, stages=3)}
 _WHOLE = MatrixTiles(64, 64, depth=16, warps=4, stages=2, parts=1)
-"""For float64, and for inner products so short that halves would lose more than plain sums do."""
 EXACTING_DEPTH = 32
 """For inner products and cosines, whose bounds leave less room for truncation."""
+WHOLE_WIDTH, SHORT_WIDTH, SHORT_DEPTH = 24, 48, 16
+"""A short plain product loses so little that halves match it only with all four of their products
+in short runs, and a shorter one not at all."""
 
 _ALL = [*_HOPPER.values(), *_SAFE.values(), _WHOLE]
 DEEPEST, FEWEST_OTHERS = max(tiles.depth for tiles in _ALL), min(tiles.others for tiles in _ALL)
@@ -55,11 +59,13 @@ DEEPEST, FEWEST_OTHERS = max(tiles.depth for tiles in _ALL), min(tiles.others fo
 def matrix_tiles(
     architecture: int, width: int, metric: Metric, precision: Precision
 ) -> MatrixTiles:
-    if precision != FLOAT32 or (metric.product and width <= _WHOLE.depth):
+    if precision != FLOAT32 or (metric.product and width <= WHOLE_WIDTH):
         tiles = _WHOLE
     else:
         table = _HOPPER if architecture == HOPPER else _SAFE
         tiles = next(tiles for most, tiles in table.items() if most is None or width <= most)
     is_exacting = metric.product or metric.unit_rows
     depth = min(tiles.depth, EXACTING_DEPTH) if is_exacting else tiles.depth
-    return replace(tiles, depth=depth, width=ceil_div(width, depth) * depth)
+    if is_short := metric.product and width <= SHORT_WIDTH:
+        depth = SHORT_DEPTH
+    return replace(tiles, depth=depth, has_both_lows=is_short, width=ceil_div(width, depth) * depth)

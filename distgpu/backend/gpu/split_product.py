@@ -33,6 +33,8 @@ def hold_runs(x: tl.tensor, TILES: tl.constexpr) -> tl.tuple:
 def _add_run(x: tl.tuple, y: tl.tuple, run: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
     if TILES.parts == 2:
         # The small products come first, while the sum is too small to truncate them.
+        if TILES.has_both_lows:
+            run = tl.dot(x[1], y[1].T, run)
         run = tl.dot(x[1], y[0].T, run)
         run = tl.dot(x[0], y[1].T, run)
     return tl.dot(x[0], y[0].T, run, input_precision="ieee", out_dtype=run.dtype)
