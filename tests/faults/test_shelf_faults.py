@@ -47,6 +47,7 @@ def test_four_workers_at_their_least_limit_and_one_killed_give_the_one_worker_gr
 
 
 @pytest.mark.skipif(not os.getenv("DISTGPU_SLOW_TESTS"), reason="takes minutes")
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("workers", [4])
 @pytest.mark.parametrize("method", METHODS)
 def test_four_workers_under_a_quarter_of_the_data_and_one_killed_give_the_one_worker_graph(
