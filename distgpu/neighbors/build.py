@@ -22,7 +22,9 @@ STALLED = 0.8
 """A round that leaves a larger share of them has stalled."""
 STANDARD_ERRORS = 2
 """The sample's recall must pass the goal by so many."""
-CHECKED_PAIRS = 1 << 12
+LEAST_OVERLAP = 2
+"""With less, no list would lead across a border."""
+CHECKED_ROWS, CHECKED_PAIRS = 1 << 10, 1 << 12
 
 
 def list_length(k: int) -> int:
@@ -77,12 +79,14 @@ class Builder:
                 if enough <= cells.depth
                 else self.ladder.coarser(fresh)
             )
-        # NN-descent always gets one chance, and needs some overlap to cross a border.
+        # NN-descent always gets one chance.
         overlap = (
-            min(max(int(enough), 2), cells.depth) if covered[-1] >= LEAST_COVERED else USUAL_OVERLAP
+            min(max(int(enough), LEAST_OVERLAP), cells.depth)
+            if covered[-1] >= LEAST_COVERED
+            else USUAL_OVERLAP
         )
         while (
-            overlap > USUAL_OVERLAP
+            overlap > LEAST_OVERLAP
             and cells.pairs(overlap) > FIRST_SHARE * self._book.table.n_rows**2
         ):
             overlap -= 1
@@ -91,6 +95,9 @@ class Builder:
     def _missing(self) -> tuple[np.ndarray, np.ndarray]:
         """Some of the sample's true pairs that are not on its lists."""
         (rows, truth), found = self._audit, self._audit.found(self._book)
-        places, columns = np.nonzero(~np.array(list(map(np.isin, truth.ids, found.ids))))
+        lacks = (found.costs > truth.costs[:, -1:]).any(axis=1)
+        some = np.flatnonzero(lacks)[:: lacks.sum() // CHECKED_ROWS + 1]
+        is_listed = np.array(list(map(np.isin, truth.ids[some], found.ids[some])))
+        places, columns = np.nonzero(~is_listed)
         step = len(places) // CHECKED_PAIRS + 1 | 1
-        return rows[places[::step]], truth.ids[places[::step], columns[::step]]
+        return rows[some[places[::step]]], truth.ids[some[places[::step]], columns[::step]]
