@@ -72,11 +72,8 @@ class DiskArray:
         """Mapped parts of the file, with the places there of some rows, and those among `rows`."""
         if isinstance(rows, range):
             for first in range(0, len(rows), self._step):
-                yield (
-                    self._mapped(rows[first]),
-                    slice(len(rows) - first),
-                    slice(first, first + self._step),
-                )
+                positions = slice(first, first + self._step)
+                yield self._mapped(rows[first]), slice(len(rows) - first), positions
             return
         if not len(rows):
             return

@@ -195,13 +195,13 @@ def _shelved_plan(
     results = n_rows * work.result_bytes * work.needs_results
     results_there = results * (not on_gpu or demand.home is Home.DEVICE)
     budget = max(least, min(limit, ceiling, room.device - results_there))
-    tier, scratch, host = Tier.DEVICE, shelving.ample_bytes, 0.0
+    tier, scratch, host = Tier.DEVICE, shelving.ample_bytes, 0
     kept, borrows = _shelf_bytes(demand, shelving, n_rows, on_gpu, tier)
     if kept + max(least, min(scratch, budget * SCRATCH_SHARE)) > budget:
         tier = Tier.DISK
         kept, borrows = _shelf_bytes(demand, shelving, n_rows, on_gpu, tier)
 
-    host_spare = math.inf
+    reading_host = math.inf
     if on_gpu:
         # What comes from other workers, the host or the disk passes through the host.
         passes = demand.has_peers or tier is not Tier.DEVICE
@@ -213,10 +213,8 @@ def _shelved_plan(
             tier, host_spare = Tier.HOST, host_spare - kept
         if passes:
             scratch = int(min(scratch, shelving.least_bytes + host_spare / 2))
-        host, host_spare = (
-            work.host_bytes + kept * (tier is Tier.HOST),
-            least_reading + host_spare / 2,
-        )
+        host = work.host_bytes + kept * (tier is Tier.HOST) + scratch * passes
+        reading_host = least_reading + host_spare / 2
     if tier is Tier.DISK and kept > room.disk:
         raise NoRoomError(
             f"This job has no room in memory for what it keeps of each row, so a worker needs "
@@ -227,12 +225,12 @@ def _shelved_plan(
 
     kept_there = kept * (tier is Tier.DEVICE)
     scratch = int(max(shelving.least_bytes, min(scratch, budget - kept_there - beside)))
-    plan = reading(budget - kept_there, host_spare)
+    plan = reading(budget - kept_there, reading_host)
     return plan._replace(
         chunk_rows=chunk_rows(demand.copied_bytes, work, limit),
         keeps_results=results <= room.host * RESULTS_SHARE,
         device_bytes=kept_there + max(plan.device_bytes, scratch + beside),
-        host_bytes=int(plan.host_bytes + host + scratch * passes) if on_gpu else 0,
+        host_bytes=plan.host_bytes + host,
         least_bytes=least,
         spare_bytes=0,
         tier=tier,

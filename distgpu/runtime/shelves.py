@@ -144,9 +144,8 @@ class Shelves:
             if len(wanted):
                 places = part if isinstance(part, slice) else backend.asarray(part)
                 # This worker's own rows do not pass through the host.
-                for out, values in zip(
-                    taken, answer or (s.read(wanted) for s in shelves), strict=True
-                ):
+                arrays = answer or (shelf.read(wanted) for shelf in shelves)
+                for out, values in zip(taken, arrays, strict=True):
                     out[places] = backend.asarray(values)
         return taken
 
@@ -174,12 +173,8 @@ class Shelves:
         step = max(1, int(self.room * INBOX_SHARE / self._peers.size / record_bytes))
         for stop in count(step, step):
             has_more = any(len(part) > stop for part in parts)
-            arrived = self._peers.exchange(
-                [
-                    (has_more, [field[part[stop - step : stop]] for field in record])
-                    for part in parts
-                ]
-            )
+            cuts = (part[stop - step : stop] for part in parts)
+            arrived = self._peers.exchange([(has_more, [f[cut] for f in record]) for cut in cuts])
             yield from (fields for _, fields in arrived)
             if not any(more for more, _ in arrived):
                 return

@@ -56,8 +56,8 @@ class Snapshots:
         kind: type[State],
         start: Callable[[], State],
         step: Callable[[State], State],
-        verify: Callable[[State], State] | None,
-        shelves: KeptShelves | None,
+        verify: Callable[[State], State] | None = None,
+        shelves: KeptShelves | None = None,
     ) -> State:
         name, recalled = kind.__name__, self._recall(hashes=verify is None)
         if fields := recalled.pop(name, None):

@@ -19,7 +19,7 @@ class Count(NamedTuple):
 
 
 class TimedKeeper:
-    checks_data, share = False, SHARE
+    checks_data, is_in_process, share = False, True, SHARE
 
     def __init__(self, cost):
         self.now, self._cost, self.kept = 0.0, cost, []
@@ -30,6 +30,9 @@ class TimedKeeper:
     def recall(self, digest):
         return {}
 
+    def ask(self, method, size, *rest):
+        return snapshots.keeping_seconds(size)
+
     def keep(self, snapshot):
         self.now += self._cost
         self.kept.append((self.now, snapshot["Count"]))
@@ -37,7 +40,7 @@ class TimedKeeper:
 
 @pytest.fixture
 def run(monkeypatch):
-    def run(steps, step_seconds, snapshot_seconds, model_bytes=8):
+    def run(steps, step_seconds, snapshot_seconds, model_bytes=8, shelf_bytes=0):
         keeper = TimedKeeper(snapshot_seconds)
         monkeypatch.setattr(snapshots, "time", keeper)
 
@@ -45,8 +48,14 @@ def run(monkeypatch):
             keeper.now += step_seconds
             return state._replace(steps=state.steps + 1, done=state.steps + 1 == steps)
 
+        def store():
+            keeper.now += shelf_bytes / 1e8
+            return 0
+
+        shelves = SimpleNamespace(size=shelf_bytes, store=store) if shelf_bytes else None
+        model = np.broadcast_to(np.uint8(0), model_bytes)
         loops = snapshots.Snapshots(SimpleNamespace(), Peers(), keeper)
-        loops.iterate(Count, lambda: Count(np.broadcast_to(np.uint8(0), model_bytes)), step)
+        loops.iterate(Count, lambda: Count(model), step, shelves=shelves)
         return keeper
 
     return run
@@ -61,6 +70,11 @@ def test_snapshots_keep_to_their_share(run, step_seconds, snapshot_seconds):
     gaps = np.diff([0, *(moment for moment, _ in keeper.kept)])
     assert gaps.max() <= 2.2 * max(snapshot_seconds, 0.025) / SHARE + step_seconds
     assert keeper.kept[-1][1]["done"]
+
+
+def test_storing_shelves_counts_toward_the_share(run):
+    keeper = run(5000, 1, 0, shelf_bytes=10**9)
+    assert 0 < len(keeper.kept) * 10 <= SHARE * keeper.now
 
 
 def test_a_short_job_takes_none(run):
