@@ -7,7 +7,7 @@ import numpy as np
 from distgpu.neighbors.audit import Audit
 from distgpu.neighbors.book import Book
 from distgpu.neighbors.cells import least_overlaps, shares_covered
-from distgpu.neighbors.costs import USUAL_OVERLAP
+from distgpu.neighbors.costs import FIRST_SHARE
 from distgpu.neighbors.descent import SAMPLED, descend
 from distgpu.neighbors.ladder import Ladder, Progress
 from distgpu.runtime.progress import Advanced, report
@@ -16,14 +16,13 @@ MENDED = 4
 """NN-descent is trusted to leave one in so many of the misses that it starts with."""
 LEAST_COVERED = 0.5
 """Cells are to bring together at least this share of the true pairs that are missing."""
-FIRST_SHARE = 0.25
-"""Of all the pairs, the most that the first cells take, whatever they cover."""
 STALLED = 0.8
 """A round that leaves a larger share of them has stalled."""
 STANDARD_ERRORS = 2
 """The sample's recall must pass the goal by so many."""
-LEAST_OVERLAP = 2
-"""With less, no list would lead across a border."""
+LEAST_OVERLAP, TRIAL_OVERLAP = 2, 3
+"""With less than the first, no list would lead across a border. The second is for rows that
+cells hardly serve."""
 CHECKED_ROWS, CHECKED_PAIRS = 1 << 10, 1 << 12
 
 
@@ -83,7 +82,7 @@ class Builder:
         overlap = (
             min(max(int(enough), LEAST_OVERLAP), cells.depth)
             if covered[-1] >= LEAST_COVERED
-            else USUAL_OVERLAP
+            else TRIAL_OVERLAP
         )
         while (
             overlap > LEAST_OVERLAP

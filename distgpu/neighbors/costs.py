@@ -11,7 +11,9 @@ from distgpu.backend.protocol import Backend
 
 PADDING = 16
 """A pair costs as much as so many more columns would."""
-USUAL_OVERLAP = 3
+USUAL_OVERLAP = 6
+FIRST_SHARE = 0.25
+"""Of all the pairs, about the most that a graph's first cells take, whatever they cover."""
 
 
 class Rates(NamedTuple):
@@ -29,7 +31,7 @@ class Rates(NamedTuple):
         return self.term * (width + PADDING)
 
     def descent(self, n_rows: int, width: int, length: int, cells: int) -> float:
-        pairs = (n_rows * USUAL_OVERLAP) ** 2 / max(cells, 1)
+        pairs = n_rows**2 * min(USUAL_OVERLAP**2 / max(cells, 1), FIRST_SHARE)
         return (
             self.start
             + pairs * self.pair(width)
@@ -37,7 +39,7 @@ class Rates(NamedTuple):
         )
 
 
-GPU, CPU = Rates(4e-15, 0.15, 4e-10, 6e-9), Rates(3e-11, 1.0, 6e-7, 3e-6)
+GPU, CPU = Rates(4.2e-15, 0.06, 3.5e-10, 6.5e-9), Rates(3e-11, 1.0, 6e-7, 3e-6)
 
 
 def rates_of(backend: Backend) -> Rates:

@@ -65,7 +65,7 @@ def _job(rows: Input, goal: Goal, length: int, results: tuple[np.dtype, ...]) ->
         sample = sample_rows(count, cells), width
         fitting = fit_work(sample, precision, cells, "random", 1).model_bytes
         least = max(least, fitting + 2 * sample[0] * width * size)
-        kept, met = kept + 12 * MOST_OVERLAP, USUAL_OVERLAP**2 * count // cells
+        kept, met = kept + 12 * MOST_OVERLAP, min(count, USUAL_OVERLAP**2 * count // cells)
         audit = AUDIT_BYTES * goal.k * audited_rows(count, goal.k, goal.recall)
         if not goal.only_earlier:
             kept, least = kept + 8 * MEMBERS, max(least, 4 * MEMBERS**2 * PROPOSAL_BYTES)

@@ -53,6 +53,7 @@ class Ladder:
         return rates_of(table.backend).descent(*shape)
 
     def seconds(self, pairs: float) -> float:
+        pairs /= 2 if self._book.goal.only_earlier else 1
         return pairs * rates_of(self._book.backend).pair(self._book.table.width)
 
     def first_state(self) -> Progress:

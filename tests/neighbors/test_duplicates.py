@@ -96,7 +96,7 @@ def test_one_row_is_kept(backend):
 
 
 def test_very_many_copies_all_name_the_first(backend, cheap_cells):
-    count = 1_000_000 if backend == "gpu" else 20_000
+    count = 1_000_000 if backend == "gpu" else 200_000
     found = find_duplicates(np.vstack([-X[:3, :4], np.tile(X[0, :4], (count, 1))]), 0.999)
     assert_array_equal(np.flatnonzero(found.keep), range(4))
     assert (found.duplicate_of[4:] == 3).all() and (found.similarity[4:] == 1).all()
