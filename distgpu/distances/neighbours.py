@@ -95,10 +95,15 @@ class Search(NamedTuple):
         return Neighbours.stacked(backend.xp, parts)
 
 
-def merged(backend: Backend, k: int, best: Neighbours, later: Neighbours) -> Neighbours:
-    """With neighbours whose ids are all higher. Fewer than k are all kept."""
+def merged(
+    backend: Backend, k: int, best: Neighbours, later: Neighbours, any_order: bool = False
+) -> Neighbours:
+    """With neighbours whose ids are all higher, unless `any_order`. Fewer than k are all kept."""
     xp = backend.xp
     costs, ids = (xp.concatenate(pair, axis=1) for pair in zip(best, later, strict=True))
+    if any_order:
+        by_id = xp.argsort(ids, axis=1)
+        costs, ids = xp.take_along_axis(costs, by_id, 1), xp.take_along_axis(ids, by_id, 1)
     costs, columns = backend.least(costs, min(k, ids.shape[1]))
     return Neighbours(costs, xp.take_along_axis(ids, columns, 1))
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import Distance, View
-from distgpu.backend.protocol import Array, Backend
+from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
 from distgpu.distances import views
-from distgpu.distances.neighbours import Search, as_results
+from distgpu.distances.neighbours import Search, as_results, merged
 from distgpu.runtime import progress
 from distgpu.runtime.batches import MODULUS, Batch, Batches
 from distgpu.runtime.block import Block
@@ -91,7 +91,8 @@ class _Scanner:
         assert best is not None
         if met:
             earlier = Neighbours(state.costs, state.ids)
-            best = _merged(self._backend, earlier, best, self._task.search.k)
+            # The legs of several workers meet the rows out of order.
+            best = merged(self._backend, self._task.search.k, earlier, best, any_order=True)
         met = _joined(met + found.met)
         own = self._queries_digest(self._queries, start)
         data_digest = (state.data_digest + found.digest) % MODULUS
@@ -181,15 +182,6 @@ class _Scanner:
         if not self._batches.is_hashed:
             return 0
         return self._backend.digest(values, first_row * self._table.width) % MODULUS
-
-
-def _merged(backend: Backend, one: Neighbours, other: Neighbours, k: int) -> Neighbours:
-    """Unlike `Search.merge`, it takes ids in any order, as the legs of several workers give."""
-    xp = backend.xp
-    costs, ids = (xp.concatenate(pair, axis=1) for pair in zip(one, other, strict=True))
-    by_id = xp.argsort(ids, axis=1)
-    costs, columns = backend.least(xp.take_along_axis(costs, by_id, 1), min(k, ids.shape[1]))
-    return Neighbours(costs, xp.take_along_axis(ids, xp.take_along_axis(by_id, columns, 1), 1))
 
 
 def _finished(state: Scanned) -> list[Batch]:
