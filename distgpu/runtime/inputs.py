@@ -199,6 +199,7 @@ def _convert(data: Any, name: str) -> tuple[Any, Home]:
         return data, Home.LAZY
     if is_dask(data):
         require_reachable(data, name)
+        _require_dense_chunk(name, data._meta)
         return _with_known_chunks(data), Home.LAZY
     if on_gpu(data):
         return to_gpu(data), Home.DEVICE
@@ -229,8 +230,17 @@ def require_reachable(array: Any, name: str) -> None:
         )
 
 
+def _require_dense_chunk(name: str, chunk: Any) -> None:
+    if hasattr(chunk, "nnz"):
+        raise ValueError(
+            f"{name} is a Dask array with sparse chunks, and its chunks must be dense. Make them "
+            "so with map_blocks, or where sparse rows are taken, pass one SciPy or CuPy matrix."
+        )
+
+
 def require_chunk_shape(name: str, chunk: Array, declared: tuple[int, ...]) -> Array:
     """Dask takes a chunk's declared shape on trust, and a kernel would read past a short one."""
+    _require_dense_chunk(name, chunk)
     if chunk.shape != declared:
         raise ValueError(
             f"{name} has a chunk of shape {chunk.shape} where Dask expects {declared}. "
