@@ -23,7 +23,7 @@ from distgpu.runtime.block import Block
 from distgpu.runtime.inputs import Input, Origin, require_same_width
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.jobs import checkpoint_for, map_rows, map_rows_lazily
-from distgpu.runtime.output import Path, StorageOptions, check_output
+from distgpu.runtime.output import Path, StorageOptions, check_output, require_outside
 from distgpu.runtime.results import save_arrays
 from distgpu.runtime.settings import memory_limit, snapshot_share
 from distgpu.runtime.sparse_inputs import SparseInput
@@ -78,6 +78,7 @@ def knn(
     asking, rows = sides(queries, data, "queries", "data")
     require_neighbours(k, rows.shape[0])
     check_output(out, storage_options)
+    require_outside(out, checkpoint)
     parameters = {"k": int(k), "metric": metric, "p": p}
     if isinstance(asking, SparseInput):
         refuse_checkpoint(checkpoint)

@@ -38,10 +38,19 @@ class Location:
     def __repr__(self) -> str:
         return self.url if self.is_local else _redact_urls(self.url)
 
+    @property
+    def parts(self) -> tuple[str, str, str]:
+        """In a chained URL, the path inside the store comes before the first "::"."""
+        return (self.url, "", "") if self.is_local else self.url.partition("::")
+
     def __truediv__(self, name: str) -> Self:
-        # In a chained URL, the path inside the store comes before the first "::".
-        inner, joint, outer = (self.url, "", "") if self.is_local else self.url.partition("::")
+        inner, joint, outer = self.parts
         return replace(self, url=f"{inner.removesuffix('/')}/{name}{joint}{outer}")
+
+    def holds(self, other: "Location") -> bool:
+        """Whether the other is this location, or is inside it."""
+        (folder, _, store), (path, _, other_store) = (self / "").parts, (other / "").parts
+        return store == other_store and path.startswith(folder)
 
     def filesystem(self) -> tuple[fsspec.AbstractFileSystem, str]:
         """The file system, and this location's path in it."""

@@ -10,7 +10,7 @@ from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Home, Input, is_dask
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for
-from distgpu.runtime.output import Path, StorageOptions
+from distgpu.runtime.output import Path, StorageOptions, require_outside
 from distgpu.runtime.results import write_arrays
 from distgpu.runtime.shelved_jobs import Output, run_shelved
 
@@ -49,6 +49,7 @@ class RowArrays:
     def from_request(
         cls, request: Request, out: Path, checkpoint: Path, storage_options: StorageOptions
     ) -> Self:
+        require_outside(out, checkpoint)
         job, algorithm, arguments, parameters = request
         saved_as = cls.saved_kind, parameters, cls.array_names, cls._values_of
         report, arrays = run_shelved(

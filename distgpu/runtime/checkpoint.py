@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from distgpu.formats.saved import (
 from distgpu.runtime.block import Block
 from distgpu.runtime.columns import RowFunction
 from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.inputs import BadRowError
 from distgpu.runtime.job import Job
 from distgpu.runtime.snapshots import SHELVES, Snapshot, keeping_seconds
 from distgpu.version import __version__
@@ -136,13 +138,24 @@ class Checkpoint:
 
 @contextmanager
 def folder_beside(target: Location, suffix: str = "batches") -> Iterator[Location]:
-    """For the checkpoint of a job that has none, but whose results must wait somewhere."""
-    path, joint, outer = (target.url, "", "") if target.is_local else target.url.partition("::")
+    """For the checkpoint of a job that has none, but whose results must wait somewhere.
+
+    It outlives a failure, so that the next run goes on from it. Mending a row would void it.
+    """
+    path, joint, outer = target.parts
     folder = Location(f"{path}.{suffix}{joint}{outer}", target.options)
+    remove = partial(remove_results, folder.url, storage_options=folder.options)
     try:
         yield folder
-    finally:
-        remove_results(folder.url, storage_options=folder.options)
+    except BadRowError:
+        remove()
+        raise
+    except BaseException:
+        if folder.is_local:
+            with suppress(OSError):
+                os.rmdir(folder.url)  # only if nothing was kept
+        raise
+    remove()
 
 
 def _read(place: Location) -> Snapshot:

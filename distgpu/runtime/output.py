@@ -23,3 +23,15 @@ def check_output(out: Path, storage_options: StorageOptions) -> None:
     from distgpu.formats.saved import check_target
 
     check_target(out, storage_options=storage_options)
+
+
+def require_outside(out: Path, checkpoint: Path) -> None:
+    """A save would find the checkpoint in its way only after all the work."""
+    if out is None or not checkpoint or not isinstance(checkpoint, str | os.PathLike):
+        return
+    from distgpu.formats.location import Location
+
+    if (target := Location.of(out)).holds(Location.of(checkpoint)):
+        raise ValueError(
+            f"checkpoint must be outside out, since {target} is replaced whole. Give another folder."
+        )
