@@ -2,6 +2,8 @@
 
 import tracemalloc
 from collections import Counter
+from functools import partial
+from unittest.mock import Mock
 
 import dask.array as da
 import dask.config
@@ -110,6 +112,27 @@ def test_a_bad_row_is_named_and_nothing_is_left(anywhere, tmp_path, side):
     with pytest.raises(ValueError, match=rf"{side} has NaN or infinity in row 93 \(.*{side}/c/9/0"):
         knn(**paths, out=tmp_path / "found")
     assert {path.name for path in tmp_path.iterdir()} == set(sides)
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, ValueError])
+def test_finished_batches_outlive_a_failed_save(tmp_path, monkeypatch, fault):
+    with monkeypatch.context() as patch, pytest.raises(fault):
+        patch.setattr("distgpu.distances.knn.save_arrays", Mock(side_effect=fault))
+        knn(QUERIES, DATA, out=tmp_path / "found")
+    assert len(list((tmp_path / "found.batches").iterdir())) >= BATCHES
+    assert_same_arrays(knn(QUERIES, DATA, out=tmp_path / "found"), truth())
+    assert [path.name for path in tmp_path.iterdir()] == ["found"]
+
+
+@pytest.mark.parametrize("inside", ["", "/kept"])
+@pytest.mark.parametrize(
+    "call", [partial(knn, QUERIES), partial(distgpu.knn_graph, k=2), distgpu.find_duplicates]
+)
+def test_a_checkpoint_inside_out_is_refused(tmp_path, call, inside):
+    for out in tmp_path / "found", "memory://runs/found":
+        with pytest.raises(ValueError, match="checkpoint must be outside out"):
+            call(DATA, out=out, checkpoint=f"{out}{inside}")
+    assert not list(tmp_path.iterdir())
 
 
 def test_results_that_cannot_fit_are_refused_with_their_size(anywhere, tmp_path):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import dask.array as da
+import dask.config
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import zarr
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist
 from sklearn.metrics import pairwise_kernels as true_kernels
 from threadpoolctl import threadpool_limits
@@ -316,8 +318,72 @@ def test_workers_write_a_matrix(client, monkeypatch, tmp_path):
         assert_array_equal(pairwise_distances(rows, metric="l1", out=tmp_path / "d"), expected)
 
 
+@pytest.fixture
+def short_runs(monkeypatch):
+    monkeypatch.setattr("distgpu.distances.pairwise.RUN_ROWS", 40)
+    monkeypatch.setattr("distgpu.runtime.memory.CHUNK_BYTES", 40 * 4 * 64)
+    monkeypatch.setattr("distgpu.runtime.tiles.TILE_BYTES", 40 * 4 * 50)
+
+
+def by_runs(rows, others, metric):
+    runs = np.split(others, range(40, len(others), 40))
+    return np.hstack([pairwise_distances(rows, run, metric) for run in runs])
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "hellinger"])
+def test_every_form_cuts_a_long_y_alike(backend, short_runs, metric, tmp_path):
+    rows, others = X[:140], X[200:290]
+    expected = by_runs(rows, others, metric)
+    for x in rows, store(tmp_path / "x", rows), da.from_array(rows, (33, 10)):
+        for y in others, store(tmp_path / "y", others, overwrite=True), da.from_array(others, 50):
+            found = pairwise_distances(x, y, metric)
+            assert isinstance(found, np.ndarray) == (x is rows)
+            assert_array_equal(found, expected, strict=True)
+
+
+def test_workers_write_tiles_to_chunks_as_narrow(client, short_runs, tmp_path):
+    rows = X[:90]
+    for x in rows, store(tmp_path / "x", rows), da.from_array(rows, 50).persist():
+        found = pairwise_distances(x, out=tmp_path / "d")
+        assert_array_equal(found, by_runs(rows, rows, "euclidean"), strict=True)
+    assert zarr.open_array(tmp_path / "d").chunks[1] == 40
+
+
+def test_a_bad_row_of_a_late_run_is_named(short_runs, tmp_path):
+    others = X[:90].copy()
+    others[85] = np.nan
+    for y in others, store(tmp_path / "y", others), da.from_array(others):
+        with pytest.raises(ValueError, match="Y has NaN or infinity in row 85"):
+            pairwise_distances(X[:3], y, out=tmp_path / "d")
+
+
+def test_a_huge_lazy_matrix_makes_only_the_tasks_that_are_read():
+    matrix = pairwise_distances(da.ones((2_000_000, 4), dtype="f4"))
+    assert not matrix.dask.layers[matrix.name].is_materialized()
+    assert_array_equal(matrix[-2:, -3:], np.zeros((2, 3), "f4"), strict=True)
+
+
+def test_a_stored_y_that_cannot_fit_is_refused_unread(tmp_path):
+    unwritten = zarr.create_array(tmp_path / "y", shape=(9 * 10**7, 1024), dtype="f4")
+    rows = np.ones((3, 1024), "f4")
+    for x in rows, unwritten, da.from_array(rows):
+        limit = dask.config.set({"distgpu.memory-limit": "50MB"})
+        with limit, pytest.raises(ValueError, match=r"Y is held 65,536 rows .*memory-limit\.$"):
+            pairwise_distances(x, unwritten)
+
+
+@pytest.mark.parametrize("meta", [csr_array((0, 0)), np.empty((0, 0))])
+def test_sparse_chunks_are_refused(meta):
+    rows = da.from_array(X).map_blocks(csr_array, meta=meta)
+    for sides in (rows, X), (X, rows):
+        with pytest.raises(ValueError, match=r"Dask array with sparse chunks.*map_blocks"):
+            np.asarray(pairwise_distances(*sides))
+
+
 def test_a_matrix_too_large_for_memory_is_refused_with_its_size(backend):
     rows = np.broadcast_to(X[0], (10**9, 19))
+    with pytest.raises(ValueError, match=r"363\.\d+ TiB .*out=PATH"):
+        pairwise_distances(rows, rows[:100_000])
     with pytest.raises(ValueError, match=r"2\.\d+ TiB .*out=PATH"):
         pairwise_distances(rows, X)
 

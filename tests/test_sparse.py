@@ -3,6 +3,7 @@
 import copy
 import tracemalloc
 
+import dask.array as da
 import dask.config
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from distgpu import pairwise_distances, pairwise_kernels
 from distgpu.backend.metrics import DISTANCES
 from tests.conftest import needs_gpu
 from tests.matrix_oracles import DISTRIBUTIONS, assert_true_distances
+from tests.oracles import store
 
 
 def drawn(seed, count, width, metric, dtype=np.float32, scale=1, offset=0):
@@ -154,6 +156,23 @@ def test_the_limit_bounds_the_peak(metric, shape):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak - found.nbytes < 3_000_000
+
+
+def test_a_stored_side_is_made_sparse_in_blocks(backend, monkeypatch, tmp_path):
+    monkeypatch.setattr("distgpu.runtime.sparse_jobs.CHUNK_BYTES", 20 * 4 * len(DENSE))
+    expected = pairwise_distances(X)
+    for stored in store(tmp_path / "x", DENSE, 25), da.from_array(DENSE, (25, 100)):
+        assert_array_equal(pairwise_distances(X, stored), expected, strict=True)
+        found = pairwise_distances(stored, X)
+        assert found.npartitions > 1
+        assert_array_equal(found, expected, strict=True)
+
+
+def test_a_stored_y_is_read_no_further_than_it_fits():
+    others = da.ones((10**6, DENSE.shape[1]), chunks=(10**4, -1), dtype="f4")
+    limit = dask.config.set({"distgpu.memory-limit": "50MB"})
+    with limit, pytest.raises(ValueError, match=r"first 20,000 rows of 1,000,000 .*in parts"):
+        pairwise_distances(X, others)
 
 
 def test_what_cannot_fit_is_refused_with_its_size(backend):

@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import dask.array as da
 import dask.config
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from distgpu import knn
 from distgpu.backend.metrics import DISTANCES
 from tests.conftest import needs_gpu
 from tests.matrix_oracles import assert_true_distances, true_distances
+from tests.oracles import assert_same_arrays, store
 from tests.test_sparse import drawn
 
 
@@ -115,6 +117,19 @@ def test_data_larger_than_the_limit(backend, metric, k):
         found = knn(rows[:7], rows, k, metric)
     for array, expected in zip(found, knn(rows[:7], rows, k, metric), strict=True):
         assert_array_equal(array, expected, strict=True)
+
+
+def test_workers_search_stored_queries_and_write_results(client, monkeypatch, tmp_path):
+    dense = drawn(0, 60, 50, "inner_product")
+    rows = sparse.csr_array(dense)
+    expected = knn(rows, rows, 5, "inner_product")
+    monkeypatch.setattr("distgpu.runtime.sparse_jobs.CHUNK_BYTES", 15_000)
+    monkeypatch.setattr("distgpu.runtime.sparse_jobs._require_room", None)  # in the client only
+    assert_same_arrays(knn(rows, rows, 5, "inner_product", out=tmp_path / "found"), expected)
+    for queries in store(tmp_path / "q", dense), da.from_array(dense, 25):
+        found = knn(queries, rows, 5, "inner_product")
+        assert found[0].npartitions > 1
+        assert_same_arrays(found, expected)
 
 
 @needs_gpu

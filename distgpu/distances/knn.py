@@ -80,9 +80,9 @@ def knn(
     check_output(out, storage_options)
     require_outside(out, checkpoint)
     parameters = {"k": int(k), "metric": metric, "p": p}
-    if isinstance(asking, SparseInput):
+    if isinstance(rows, SparseInput):
         refuse_checkpoint(checkpoint)
-        found = sparse_knn(asking, rows, int(k), distance_for(metric, p))
+        found = sparse_knn(asking, rows, int(k), distance_for(metric, p), lazily=out is not None)
         return found if out is None else _save(out, storage_options, parameters, found)
     job, task = knn_job(asking, rows, k, metric, p)
 

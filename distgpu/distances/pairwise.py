@@ -6,21 +6,25 @@ from typing import Any
 import numpy as np
 
 from distgpu.backend.metrics import EUCLIDEAN, Distance, Finish, Metric, View
-from distgpu.backend.precision import precision_for
+from distgpu.backend.precision import Precision, precision_for
 from distgpu.backend.protocol import Array
 from distgpu.distances import views
 from distgpu.distances.choices import distance_for, gram_kernel_for
 from distgpu.distances.sparse import sparse_matrix
+from distgpu.runtime.batches import reading_bytes
 from distgpu.runtime.block import Block
+from distgpu.runtime.columns import RowFunction
 from distgpu.runtime.inputs import Home, Input, Origin, as_input, require_same_width
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import map_rows_lazily
 from distgpu.runtime.memory import NoRoomError
 from distgpu.runtime.output import Path, StorageOptions, check_output
 from distgpu.runtime.results import mapping_work, write_array
-from distgpu.runtime.sparse_inputs import SparseInput, as_sparse_input, is_sparse
+from distgpu.runtime.sparse_inputs import SparseInput, as_sparse_or_lazy, is_sparse, made_sparse
+from distgpu.runtime.tiles import Tiling, filled_matrix, lazy_matrix, require_tile_room
 
-MAX_COLUMNS = 100_000_000
+RUN_ROWS, RUN_VALUES = 1 << 16, 1 << 27
+"""The most in a run of `Y`. An entry's bits depend on its run, so only the shape may cut them."""
 
 
 def pairwise_distances(
@@ -38,8 +42,8 @@ def pairwise_distances(
     ----------
     X : array, sparse matrix, Dataset or path of shape (n, d)
     Y : array, sparse matrix, Dataset or path of shape (m, d), or None for `X`
-        Every worker gets a copy. If either is sparse, both are compared as sparse rows, in the
-        calling process.
+        Dense rows are held one run at a time. If either is sparse, both are compared as sparse
+        rows, and `Y` is held whole.
     metric : str
         euclidean, sqeuclidean, cosine, inner_product, correlation, manhattan, chebyshev,
         minkowski, canberra, braycurtis, hellinger, jensenshannon, kl_divergence, hamming,
@@ -96,55 +100,74 @@ def pairwise_kernels(
 
 
 def sides(X: Any, Y: Any, name: str = "X", other_name: str = "Y") -> tuple[Any, Any]:
-    """Two `Input`s, or two `SparseInput`s."""
-    convert: Any = as_sparse_input if is_sparse(X) or is_sparse(Y) else as_input
+    """Two `Input`s, or two `SparseInput`s, of which the first may be a lazy `Input` instead."""
+    has_sparse = is_sparse(X) or is_sparse(Y)
+    convert: Any = as_sparse_or_lazy if has_sparse else as_input
     rows = convert(X, name)
     others = rows if Y is None else convert(Y, other_name)
     require_same_width(rows, others)
-    return rows, others
+    return rows, made_sparse(others) if has_sparse else others
 
 
 def matrix_job(rows: Input, others: Input, distance: Distance) -> Job:
-    if others.shape[0] > MAX_COLUMNS:
-        raise ValueError(
-            f"{others.name} has {others.shape[0]:,} rows, and the limit is {MAX_COLUMNS:,}, since "
-            "every worker holds all of it. Give it in parts, as Y."
+    """All the rows against the first run of the others."""
+    (length, width), precision = others.shape, precision_for(rows.dtype, others.dtype)
+    run = min(length, RUN_ROWS, RUN_VALUES // width)
+    model = others.data if run == length else others.data[:run]
+    work = mapping_work(model, precision.dtype, (np.dtype((precision.dtype, (run,))),), "matrix")
+    copies = views.COPIES * (distance.view is not View.AS_IS)
+    if run < length:  # each run is read and viewed where its tiles are computed
+        work = work._replace(
+            model_bytes=work.model_bytes + copies * run * width * precision.dtype.itemsize,
+            host_bytes=reading_bytes(others, run),
+            further_vectors=length - run,
         )
-    precision = precision_for(rows.dtype, others.dtype)
-    row = np.dtype((precision.dtype, (others.shape[0],)))
-    work = mapping_work(others.data, precision.dtype, (row,), method="matrix")
-    copies = views.COPIES * (distance.view is not View.AS_IS) + 2
     # Blocks come as they are stored, since a view comes before any scaling.
-    return Job(rows, EUCLIDEAN, precision, work._replace(row_copies=copies))
+    return Job(rows, EUCLIDEAN, precision, work._replace(row_copies=copies + 2))
 
 
 def _matrix(
-    rows: Input,
-    others: Input,
+    rows: Any,
+    others: Any,
     distance: Distance,
     finish: Finish | None,
     out: Path,
     storage_options: StorageOptions,
 ) -> Any:
     check_output(out, storage_options)
-    if isinstance(rows, SparseInput) and isinstance(others, SparseInput):
-        matrix = sparse_matrix(rows, others, distance, finish, lazily=out is not None)
-        return matrix if out is None else write_array(out, matrix, storage_options)
-    job = matrix_job(rows, others, distance)
-    model = views.whole(others, distance, job.precision)
-    if rows is others and rows.home is not Home.LAZY and distance.view is not View.AS_IS:
-        rows, distance = rows._replace(data=model), Distance(distance.measure)
-        job = matrix_job(rows, rows, distance)
-    compare = partial(_compare, distance, finish, others.origin())
-    if out is not None:
-        return write_array(
-            out, map_rows_lazily(job, compare, model, always=True)[0], storage_options
-        )
+    compute: Any = sparse_matrix if isinstance(others, SparseInput) else _dense_matrix
+    matrix = compute(rows, others, distance, finish, lazily=out is not None)
+    return matrix if out is None else write_array(out, matrix, storage_options)
+
+
+def _dense_matrix(
+    rows: Input, others: Input, distance: Distance, finish: Finish | None, lazily: bool
+) -> Any:
+    job, lazily = matrix_job(rows, others, distance), lazily or rows.home is Home.LAZY
+    if lazily or others.home is Home.LAZY:
+        require_tile_room(job, others.name, lazily)
     try:
-        return map_rows_lazily(job, compare, model)[0]
+        if job.work.further_vectors:
+            tiling = Tiling(job, others, partial(_against, distance, finish, job.precision))
+            return lazy_matrix(tiling) if lazily else filled_matrix(tiling)
+        compare, model = _against(distance, finish, job.precision, others)
+        if rows is others and rows.home is not Home.LAZY and distance.view is not View.AS_IS:
+            rows, distance = rows._replace(data=model), Distance(distance.measure)
+            job = matrix_job(rows, rows, distance)
+            compare = partial(_compare, distance, finish, others.origin())
+        return map_rows_lazily(job, compare, model, always=lazily)[0]
     except NoRoomError as error:
+        if lazily:
+            raise
+        require_tile_room(job, others.name, lazily)
         hint = "Or pass out=PATH, which writes the matrix to Zarr block by block."
         raise type(error)(f"{error} {hint}") from None
+
+
+def _against(
+    distance: Distance, finish: Finish | None, precision: Precision, run: Input
+) -> tuple[RowFunction, Array]:
+    return partial(_compare, distance, finish, run.origin()), views.whole(run, distance, precision)
 
 
 def _compare(

@@ -17,8 +17,8 @@ from distgpu.backend.selection import LEAST_BYTES, Neighbours
 from distgpu.backend.sparse import PAIR_BYTES, SparseRows, counts_before, empty_row, only, scaled
 from distgpu.distances.neighbours import as_results, is_product, merged
 from distgpu.distances.views import as_shares, require_distributions
-from distgpu.runtime.inputs import Origin
-from distgpu.runtime.settings import memory_limit
+from distgpu.runtime.inputs import Input, Origin
+from distgpu.runtime.settings import backend_setting, memory_limit
 from distgpu.runtime.sparse_inputs import SparseInput
 from distgpu.runtime.sparse_jobs import (
     Comparison,
@@ -26,6 +26,7 @@ from distgpu.runtime.sparse_jobs import (
     compare_sparse_lazily,
     empty_results,
     held_parts,
+    search_sparse_lazily,
 )
 
 MERGING_BYTES = 1 << 30
@@ -34,7 +35,11 @@ _LENGTH = Terms(terms.squared_gap, root=True)
 
 
 def sparse_matrix(
-    rows: SparseInput, others: SparseInput, distance: Distance, finish: Finish | None, lazily: bool
+    rows: SparseInput | Input,
+    others: SparseInput,
+    distance: Distance,
+    finish: Finish | None,
+    lazily: bool,
 ) -> Any:
     dtype = precision_for(rows.dtype, others.dtype).dtype
     comparison = Comparison(
@@ -44,15 +49,21 @@ def sparse_matrix(
         others.shape[0],
         PAIR_BYTES,
         "Pass out=PATH, which writes it to Zarr block by block.",
+        backend_setting(),
+        memory_limit(),
     )
-    if lazily:
-        return compare_sparse_lazily(rows, others, comparison)
+    if lazily or isinstance(rows, Input):
+        return compare_sparse_lazily(rows, others, comparison)[0]
     return compare_sparse(rows, others, comparison)[0]
 
 
 def sparse_knn(
-    queries: SparseInput, data: SparseInput, k: int, distance: Distance
-) -> tuple[Array, Array]:
+    queries: SparseInput | Input,
+    data: SparseInput,
+    k: int,
+    distance: Distance,
+    lazily: bool = False,
+) -> tuple[Any, ...]:
     """The best `k` entries in each row of the matrix, and their columns."""
     comparison = Comparison(
         partial(_viewed, distance),
@@ -60,8 +71,20 @@ def sparse_knn(
         (precision_for(queries.dtype, data.dtype).dtype, np.dtype(np.int64)),
         k,
         PAIR_BYTES + LEAST_BYTES,
-        "Give the queries in parts, or lower k.",
+        "Call knn with out=PATH, or lower k.",
+        backend_setting(),
+        memory_limit(),
     )
+    if lazily or isinstance(queries, Input):
+        search = partial(_search, comparison, distance, data.on_host())
+        return search_sparse_lazily(queries, search, data.shape[0], comparison)
+    return _search(comparison, distance, data, queries)
+
+
+def _search(
+    comparison: Comparison, distance: Distance, data: SparseInput, queries: SparseInput
+) -> tuple[Array, Array]:
+    k = comparison.columns
     backend, parts = (
         get_backend("gpu" if on_gpu(queries.values) else "cpu"),
         held_parts(data, comparison),
@@ -77,7 +100,7 @@ def sparse_knn(
 
     count = queries.shape[0]
     best = Neighbours(*empty_results(queries, comparison))
-    step = max(1, int(min(MERGING_BYTES, memory_limit() / 4)) // (PAIR_BYTES * k))
+    step = max(1, int(min(MERGING_BYTES, comparison.limit / 4)) // (PAIR_BYTES * k))
     for start in range(0, count, step):
         some = queries.part(range(start, min(start + step, count)))
         best.put(

@@ -64,9 +64,17 @@ class ResultWriter:
         return RowTarget(self.create(name, shape, dtype, most_rows), self._stage)
 
     def create(
-        self, name: str, shape: Sequence[int], dtype: DTypeLike, most_rows: int = CHUNK_BYTES
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        most_rows: int = CHUNK_BYTES,
+        across: Sequence[int] = (),
     ) -> zarr.Array:
-        """Add an array for workers to fill. Every chunk must be written, each by one writer."""
+        """Add an array for workers to fill. Every chunk must be written, each by one writer.
+
+        A chunk holds whole rows, or parts of them with the shape `across`.
+        """
         dtype = np.dtype(dtype).newbyteorder("=")
         if self._arrays and ROOT in (name, *self._arrays):
             raise ValueError("A result that is itself an array can hold no other.")
@@ -74,7 +82,7 @@ class ResultWriter:
             raise ValueError(f"An array needs a new name of letters, digits and _, not {name!r}.")
         if dtype.kind not in NUMERIC_KINDS or not shape:
             raise ValueError(f"{name} must be rows of numbers, not {dtype} of shape {shape}.")
-        rows, *row_shape = (max(1, int(size)) for size in shape)
+        rows, *row_shape = (max(1, int(size)) for size in (shape[0], *(across or shape[1:])))
         # A power of two, so that chunks line up with blocks of rows.
         fitting_rows = max(1, CHUNK_BYTES // (math.prod(row_shape) * dtype.itemsize))
         chunk_rows = min(rows, 1 << min(fitting_rows, most_rows).bit_length() - 1)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -153,7 +154,7 @@ def folder_beside(target: Location, suffix: str = "batches") -> Iterator[Locatio
     except BaseException:
         if folder.is_local:
             with suppress(OSError):
-                os.rmdir(folder.url)  # only if nothing was kept
+                Path(folder.url).rmdir()  # only if nothing was kept
         raise
     remove()
 

@@ -57,6 +57,8 @@ class Work(NamedTuple):
     host_bytes: int = 0
     """What it holds on its host alone, such as the buffers that read another input."""
     shelving: Shelving | None = None
+    further_vectors: int = 0
+    """If it is the work of a matrix's first run of columns, how many columns come after."""
 
     @property
     def result_bytes(self) -> int:

@@ -253,7 +253,9 @@ def _shelf_bytes(
 
 def chunk_rows(row_bytes: int, work: Work, limit: float) -> int:
     """A chunk is small beside the limit, and its rows are no more than a streamed block."""
-    fitting = min(CHUNK_BYTES, limit / CHUNKS_A_LIMIT) / max(work.result_bytes, 1)
+    # A tile reads its model anew, which should cost no more than its result does.
+    wanted = max(CHUNK_BYTES, min(work.model_bytes, STREAMED_BYTES) * bool(work.further_vectors))
+    fitting = min(wanted, limit / CHUNKS_A_LIMIT) / max(work.result_bytes, 1)
     return 1 << max(int(min(fitting, STREAMED_BYTES / row_bytes)), 1).bit_length() - 1
 
 

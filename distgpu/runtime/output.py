@@ -32,6 +32,4 @@ def require_outside(out: Path, checkpoint: Path) -> None:
     from distgpu.formats.location import Location
 
     if (target := Location.of(out)).holds(Location.of(checkpoint)):
-        raise ValueError(
-            f"checkpoint must be outside out, since {target} is replaced whole. Give another folder."
-        )
+        raise ValueError(f"checkpoint must be outside out, since a save replaces all of {target}.")

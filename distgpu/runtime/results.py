@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from distgpu.formats.saved import ResultWriter
 
 CHUNKS_A_WRITE = 8
-"""At most. A chunk of lazy results holds no more stored chunks than this, so it is not split."""
+"""At most. Most chunks of lazy results hold no more stored chunks, and so are not split."""
 
 finished: dict[str, Sequence[np.ndarray]] = {}
 """By a shard's name, the results that a job left in this process for its chunks to pick up."""
@@ -92,8 +92,8 @@ def lazy_results(
             rows = Input(job.rows.name, None, Home.HOST, first + own.start)
             part, given = job._replace(rows=rows), [(held.name, index, 0)]
         within = slice(own.start - holder.rows.start, own.stop - holder.rows.start)
-        recipe = _Recipe(part, *settings, digest, holder.name, within)
-        tasks[name, index] = (partial(_chunk, recipe), key, *given)
+        recipe = Recipe(part, *settings, digest, holder.name, within)
+        tasks[name, index] = (partial(compute_chunk, recipe), key, *given)
 
     # A strict pin would wait forever for a dead worker.
     workers = partial(_holder_of, [holder.worker for holder, _, _ in chunks])
@@ -157,17 +157,17 @@ def _chunks(holders: Sequence[Holder]) -> Iterator[tuple[Holder, range, int | No
             yield holder, rows[start : start + step], (holder.digests or {}).get(chunk)
 
 
-class _Recipe(NamedTuple):
+class Recipe(NamedTuple):
     job: Job
     function: RowFunction
     backend: str
     limit: float
-    digest: int | None
-    shard: str | None
-    within: slice
+    digest: int | None = None
+    shard: str | None = None
+    within: slice = slice(None)
 
 
-def _chunk(recipe: _Recipe, model: np.ndarray, *given: Array) -> list[np.ndarray]:
+def compute_chunk(recipe: Recipe, model: np.ndarray, *given: Array) -> list[np.ndarray]:
     if arrays := finished.get(recipe.shard or ""):
         return [array[recipe.within] for array in arrays]
     job = recipe.job
@@ -203,8 +203,8 @@ def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
     for name, array in arrays.items():
         if is_dask(array):
             require_reachable(array, name)
-            target = writer.create(name, array.shape, array.dtype)
-            sources.append(_aligned(array, target.chunks[0]))
+            target = writer.create(name, array.shape, array.dtype, across=array.chunksize[1:])
+            sources.append(_aligned(array, *target.chunks))
             targets.append(target)
         else:
             writer.put(name, to_host(array))
@@ -236,7 +236,7 @@ def save_arrays(
         return tuple(arrays.values())
 
 
-def _aligned(array: Any, stored_rows: int) -> Any:
+def _aligned(array: Any, stored_rows: int, *across: int) -> Any:
     """Move each cut to the end of a stored chunk, since two writers of one would lose rows.
 
     Chunks are joined no further, for their size was chosen to fit in memory.
@@ -244,7 +244,7 @@ def _aligned(array: Any, stored_rows: int) -> Any:
     cuts = {min(end + -end % stored_rows, len(array)) for end in accumulate(array.chunks[0])}
     cuts.update(range(0, len(array), stored_rows * CHUNKS_A_WRITE))
     sizes = tuple(stop - start for start, stop in pairwise(sorted(cuts)))
-    return array.rechunk((sizes or -1, *array.shape[1:]))
+    return array.rechunk((sizes or -1, *across))
 
 
 def write_array(

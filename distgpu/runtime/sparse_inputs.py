@@ -5,13 +5,17 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+from dask.utils import format_bytes
 
 from distgpu.backend.arrays import on_gpu, to_host
 from distgpu.backend.precision import MAX_WIDTH, precision_for
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.select import get_backend
 from distgpu.backend.sparse import SparseRows, only, owners
-from distgpu.runtime.inputs import Origin, as_input, stored_type
+from distgpu.runtime.inputs import Home, Input, Origin, as_input, stored_type
+from distgpu.runtime.memory import NoRoomError
+from distgpu.runtime.room import host_room
+from distgpu.runtime.settings import memory_limit
 
 
 class SparseInput(NamedTuple):
@@ -97,10 +101,20 @@ def is_sparse(data: Any) -> bool:
     return any(module.issparse(data) for module in modules if module)
 
 
+def as_sparse_or_lazy(data: Any, name: str) -> SparseInput | Input:
+    """Dense rows in memory are made sparse, and stored ones are left unread."""
+    if is_sparse(data):
+        return as_sparse_input(data, name)
+    is_array = isinstance(data, (np.ndarray, getattr(sys.modules.get("cupy"), "ndarray", ())))
+    if is_array and data.ndim == 2 and data.shape[1] > MAX_WIDTH:  # a limit of dense work only
+        given = as_input(data[:, :MAX_WIDTH], name)._replace(data=_library_of(data).asarray(data))
+    else:
+        given = as_input(data, name)
+    return given if given.home is Home.LAZY else from_dense(given.origin(), given.data)
+
+
 def as_sparse_input(data: Any, name: str) -> SparseInput:
-    """Dense rows are made sparse. The caller's arrays are never written to."""
-    if not is_sparse(data):
-        return _from_dense(data, name)
+    """The caller's arrays are never written to."""
     if len(data.shape) != 2 or 0 in data.shape:
         raise ValueError(
             f"{name} must have 2 dimensions, with at least one row and one column, but its shape "
@@ -162,14 +176,35 @@ def _from_entries(
     return SparseInput(Origin(name), offsets, columns[order], values[order], int(shape[1]))
 
 
-def _from_dense(data: Any, name: str) -> SparseInput:
-    is_array = isinstance(data, (np.ndarray, getattr(sys.modules.get("cupy"), "ndarray", ())))
-    if is_array and data.ndim == 2 and data.shape[1] > MAX_WIDTH:  # a limit of dense work only
-        origin = as_input(data[:, :MAX_WIDTH], name).origin()
-        dense = _library_of(data).asarray(data)
-    else:
-        given = as_input(data, name)
-        origin, dense = given.origin(), given.in_memory()
-    rows, columns = (dense != 0).nonzero()
-    found = _from_entries(name, rows, columns, dense[rows, columns], dense.shape)
-    return found._replace(origin=origin)
+def made_sparse(given: SparseInput | Input) -> SparseInput:
+    """Lazy rows are read a piece at a time, and refused once what is kept of them cannot fit."""
+    if isinstance(given, SparseInput):
+        return given
+    from distgpu.runtime.dask_rows import as_source
+
+    room = min(host_room(), memory_limit())
+    source, parts, size = as_source(given, None)[0], [], 0
+    for piece in source.data.pieces():
+        part = from_dense(given.origin(), source.part(piece).in_memory())
+        parts.append((np.diff(part.offsets), part.columns, part.values))
+        size += 2 * sum(array.nbytes for array in parts[-1])  # joining copies them
+        if size > room:
+            raise NoRoomError(
+                f"{given.name} is made sparse and held whole, since the other side is sparse. Its "
+                f"first {piece.stop:,} rows of {given.shape[0]:,} take {format_bytes(size)}, and "
+                f"only {format_bytes(int(max(room, 0)))} is free within distgpu.memory-limit. "
+                "Give it in parts, or make the other side dense."
+            )
+    lengths, columns, values = map(np.concatenate, zip(*parts, strict=True))
+    return SparseInput(given.origin(), _offsets(lengths), columns, values, given.shape[1])
+
+
+def from_dense(origin: Origin, dense: Array) -> SparseInput:
+    xp, is_kept, width = _library_of(dense), dense != 0, dense.shape[1]
+    columns = xp.broadcast_to(xp.arange(width, dtype=np.min_scalar_type(-width)), dense.shape)
+    offsets = _offsets(to_host(is_kept.sum(axis=1)))
+    return SparseInput(origin, offsets, columns[is_kept], dense[is_kept], width)
+
+
+def _offsets(lengths: np.ndarray) -> np.ndarray:
+    return np.append(0, lengths).cumsum()

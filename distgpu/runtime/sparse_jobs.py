@@ -4,7 +4,7 @@ import math
 import uuid
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from dask.utils import format_bytes
@@ -13,15 +13,20 @@ from distgpu.backend.arrays import on_gpu, runs_within, to_gpu, to_host
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.select import get_backend, resolve_backend
 from distgpu.backend.sparse import ENTRY_BYTES, ROW_BYTES, SparseRows, with_postings
-from distgpu.runtime.inputs import Origin
-from distgpu.runtime.memory import CHUNK_BYTES, NoRoomError, OverLimitError, Room
-from distgpu.runtime.results import taking_turns
+from distgpu.runtime.inputs import Home, Input, Origin, is_dask
+from distgpu.runtime.memory import CHUNK_BYTES, CHUNKS_A_LIMIT, NoRoomError, OverLimitError, Room
+from distgpu.runtime.results import as_columns, taking_turns
 from distgpu.runtime.room import SMALL_BYTES, gpu_room, measure_room
-from distgpu.runtime.settings import backend_setting, memory_limit
-from distgpu.runtime.sparse_inputs import SparseInput
+from distgpu.runtime.shelves import runs
+from distgpu.runtime.sparse_inputs import SparseInput, from_dense
 
 BLOCK_PAIRS = 1 << 28
 """A longer block would save nothing."""
+LEAST_SEARCHED_ROWS = 4096
+"""A chunk of a search makes all the other rows ready anew, which fewer would not pay for."""
+CHUNK_ENTRY_BYTES = 16
+
+Answer: TypeAlias = Callable[[SparseInput], tuple[Array, ...]]
 
 
 class Comparison(NamedTuple):
@@ -37,6 +42,9 @@ class Comparison(NamedTuple):
     """The most that `compare` takes for each pair."""
     advice: str
     """What to do if the results do not fit."""
+    backend: str
+    limit: float
+    """The caller's settings, which a worker does not share."""
 
     @property
     def row_bytes(self) -> int:
@@ -53,7 +61,7 @@ class Comparison(NamedTuple):
 
 def compare_sparse(rows: SparseInput, others: SparseInput, comparison: Comparison) -> list[Array]:
     """The whole results, on the device that has `rows`."""
-    name, is_on_gpu = resolve_backend(backend_setting()), on_gpu(rows.values)
+    name, is_on_gpu = resolve_backend(comparison.backend), on_gpu(rows.values)
     backend, blocks = get_backend(name), _plan(rows, others, comparison, name, lazily=False)
     posted = comparison.posted(backend, others)
 
@@ -76,26 +84,58 @@ def compare_sparse(rows: SparseInput, others: SparseInput, comparison: Compariso
     return results
 
 
-def compare_sparse_lazily(rows: SparseInput, others: SparseInput, comparison: Comparison) -> Any:
-    """The first result, as a Dask array."""
-    import dask.array as da
-
-    backend, name = resolve_backend(backend_setting()), f"sparse-{uuid.uuid4().hex}"
-    blocks, rows = _plan(rows, others, comparison, backend, lazily=True), rows.on_host()
+def compare_sparse_lazily(
+    rows: SparseInput | Input, others: SparseInput, comparison: Comparison
+) -> tuple[Any, ...]:
+    """The results as Dask arrays. The other rows are made ready once, for all the chunks."""
+    backend = resolve_backend(comparison.backend)
+    blocks = _plan(rows, others, comparison, backend, lazily=True)
     posted = comparison.posted(get_backend(backend), others).moved(to_host)
-    tasks: dict[Any, Any] = {f"others-{name}": posted}
-    for index, own in enumerate(blocks):
-        task = partial(_chunk, comparison, backend, rows.part(own))
-        tasks[name, index, 0] = task, f"others-{name}"
-    chunks = tuple(map(len, blocks)), (comparison.columns,)
-    return da.Array(tasks, name, chunks, meta=np.empty((0, 0), comparison.dtypes[0]))
+    return _as_chunks(rows, blocks, partial(_compared, comparison, backend, posted), comparison)
 
 
-def _chunk(comparison: Comparison, name: str, rows: SparseInput, others: SparseRows) -> np.ndarray:
+def _compared(
+    comparison: Comparison, name: str, others: SparseRows, rows: SparseInput
+) -> tuple[Array, ...]:
     backend = get_backend(name)
+    block = comparison.viewed(backend, rows)
+    return comparison.compare(backend, block, others.moved(backend.asarray))
+
+
+def search_sparse_lazily(
+    rows: SparseInput | Input, search: Answer, length: int, comparison: Comparison
+) -> tuple[Any, ...]:
+    """Dask arrays from a search among so many rows, which plans its own memory for each chunk."""
+    most = min(CHUNK_BYTES, comparison.limit / CHUNKS_A_LIMIT)
+    longest = max(LEAST_SEARCHED_ROWS, BLOCK_PAIRS // length)
+    blocks = _runs(rows, CHUNK_ENTRY_BYTES, comparison.row_bytes, most, longest)
+    return _as_chunks(rows, blocks, search, comparison)
+
+
+def _as_chunks(
+    rows: SparseInput | Input, blocks: list[range], answer: Answer, comparison: Comparison
+) -> tuple[Any, ...]:
+    from dask.highlevelgraph import HighLevelGraph
+
+    name, sizes, rows = f"sparse-{uuid.uuid4().hex}", tuple(map(len, blocks)), rows.on_host()
+    held = []
+    if isinstance(rows, Input) and is_dask(rows.data):
+        held.append(rows.checked().rechunk((sizes, -1)))
+    tasks: dict[Any, Any] = {f"answer-{name}": answer}
+    for index, own in enumerate(blocks):
+        part = Input(rows.name, None, Home.HOST, own.start) if held else rows.part(own)
+        given = [(array.name, index, 0) for array in held]
+        tasks[name, index] = partial(_chunk, part), f"answer-{name}", *given
+    results = [np.dtype((dtype, (comparison.columns,))) for dtype in comparison.dtypes]
+    return as_columns(HighLevelGraph.from_collections(name, tasks, held), name, sizes, results)
+
+
+def _chunk(rows: Any, answer: Answer, *given: Array) -> list[np.ndarray]:
     with taking_turns():
-        block = comparison.viewed(backend, rows)
-        return to_host(comparison.compare(backend, block, others.moved(backend.asarray))[0])
+        if isinstance(rows, Input):
+            dense = to_host(given[0]) if given else rows.in_memory()
+            rows = from_dense(rows.origin(), dense)
+        return list(map(to_host, answer(rows)))
 
 
 def empty_results(rows: SparseInput, comparison: Comparison) -> list[Array]:
@@ -115,44 +155,65 @@ def _require_room(count: int, comparison: Comparison, free: float) -> None:
 def held_parts(others: SparseInput, comparison: Comparison) -> list[range]:
     """Runs of the other rows that each leave half of the memory for the rows that meet them."""
     costs = np.diff(others.offsets) * float(ENTRY_BYTES) + (ROW_BYTES + comparison.pair_bytes)
-    room = (
-        Room() if costs.sum() < SMALL_BYTES else _room(others, resolve_backend(backend_setting()))
-    )
-    return runs_within(np.cumsum(costs), min(memory_limit(), room.device) / 2)
+    is_small = costs.sum() < SMALL_BYTES
+    room = Room() if is_small else _room(others, resolve_backend(comparison.backend))
+    return runs_within(np.cumsum(costs), min(comparison.limit, room.device) / 2)
+
+
+def _runs(
+    rows: SparseInput | Input, entry_bytes: int, row_bytes: int, most: float, longest: int
+) -> list[range]:
+    """Unread rows count as full."""
+    if isinstance(rows, Input):
+        step = min(longest, most / (rows.shape[1] * entry_bytes + row_bytes))
+        return list(runs(range(rows.shape[0]), max(1, int(step))))
+    costs = np.diff(rows.offsets) * float(entry_bytes) + row_bytes
+    return runs_within(np.cumsum(costs), most, longest)
 
 
 def _plan(
-    rows: SparseInput, others: SparseInput, comparison: Comparison, backend: str, lazily: bool
+    rows: SparseInput | Input,
+    others: SparseInput,
+    comparison: Comparison,
+    backend: str,
+    lazily: bool,
 ) -> list[range]:
     count, length = rows.shape[0], others.shape[0]
     held = len(others.values) * ENTRY_BYTES + length * ROW_BYTES
     row_bytes = ROW_BYTES + length * comparison.pair_bytes
-    # In floats, since a matrix that is about to be refused may have any size.
-    costs = np.diff(rows.offsets) * float(ENTRY_BYTES) + row_bytes
-    least, limit = held + costs.max(), memory_limit()
+    if isinstance(rows, Input):
+        longest, entries = rows.shape[1], math.prod(rows.shape)
+    else:
+        longest, entries = int(np.diff(rows.offsets).max()), len(rows.values)
+    least, limit = held + longest * ENTRY_BYTES + row_bytes, comparison.limit
     need = f"This job needs at least {format_bytes(math.ceil(least * 1.01))} of memory"
     need += f" for all of {others.name} and the longest row of {rows.name}"
     if least > limit:
         raise OverLimitError(
             f"{need}, and the limit is {format_bytes(int(limit))}. Raise distgpu.memory-limit."
         )
-    room = Room() if held + costs.sum() < SMALL_BYTES else _room(rows, backend)
+    is_small = held + entries * ENTRY_BYTES + count * row_bytes < SMALL_BYTES
+    room = Room() if is_small else _room(rows, backend)
     if least > room.device:
         raise NoRoomError(f"{need}, and only {format_bytes(int(max(room.device, 0)))} is free.")
 
     result_row = comparison.row_bytes
     result = 0 if lazily else count * result_row
-    is_beside = backend == "cpu" or on_gpu(rows.values)
+    is_beside = backend == "cpu" or _is_on_gpu(rows)
     _require_room(count * (not lazily), comparison, room.device - least if is_beside else room.host)
     budget = min(limit, room.device - result * is_beside) - held
     if not is_beside:  # a block's part is on the host twice for a moment
         budget = min(budget, (room.host - result) * row_bytes / result_row)
     most_rows = CHUNK_BYTES // result_row if lazily else BLOCK_PAIRS // length
-    return runs_within(np.cumsum(costs), budget, most_rows)
+    return _runs(rows, ENTRY_BYTES, row_bytes, budget, most_rows)
 
 
-def _room(rows: SparseInput, backend: str) -> Room:
+def _is_on_gpu(rows: SparseInput | Input) -> bool:
+    return isinstance(rows, SparseInput) and on_gpu(rows.values)
+
+
+def _room(rows: SparseInput | Input, backend: str) -> Room:
     """Measuring the host takes time, and work that stays on a GPU needs none of its memory."""
-    if backend == "gpu" and on_gpu(rows.values):
+    if backend == "gpu" and _is_on_gpu(rows):
         return Room(gpu_room())
     return measure_room(backend)

@@ -24,6 +24,10 @@ def kernels_job(
     return matrix_job(rows, others, distance)
 
 
+def matrix_shapes(job: Job, arguments: Mapping[str, Any]) -> list[tuple[tuple[int, ...], np.dtype]]:
+    return [((job.rows.shape[0], job.work.vectors + job.work.further_vectors), job.precision.dtype)]
+
+
 def neighbours_job(queries: Any, data: Any, k: int, metric: str, p: float) -> Job:
     return knn_job(as_input(queries, "queries"), as_input(data, "data"), k, metric, p)[0]
 

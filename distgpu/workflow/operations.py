@@ -23,6 +23,7 @@ from distgpu.workflow.inputs import Input, Promise, Scope
 from distgpu.workflow.matrix_jobs import (
     distances_job,
     kernels_job,
+    matrix_shapes,
     neighbours_job,
     neighbours_shapes,
 )
@@ -120,7 +121,7 @@ class Apply:
         return {"model": model, **arguments}
 
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
-        return _promise(target, [self.array], _per_row(self.job(arguments), arguments))
+        return _promise(target, [self.array], _per_row(self.job(arguments)))
 
     def job(self, arguments: Mapping[str, Any]) -> Job:
         return _call(getattr(arguments["model"], f"job_for_{self.method}"), arguments, ["model"])
@@ -133,7 +134,7 @@ class Apply:
         return {"rows": f"{len(result):,}"}
 
 
-def _per_row(job: Job, arguments: Mapping[str, Any]) -> Shapes:
+def _per_row(job: Job) -> Shapes:
     return [((job.rows.shape[0], *row.shape), row.base) for row in job.work.results]
 
 
@@ -147,7 +148,7 @@ class Compute:
     inputs: Collection[str]
     """The keys that take a matrix."""
     arrays: Sequence[str]
-    shapes: Callable[[Job, Mapping[str, Any]], Shapes] = _per_row
+    shapes: Callable[[Job, Mapping[str, Any]], Shapes]
     by_chunk: bool = False
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
@@ -194,7 +195,7 @@ class Build:
         return _function_arguments(self.function, ["data"], step, scope)
 
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
-        return _promise(target, self.arrays, _per_row(self.job(arguments), arguments))
+        return _promise(target, self.arrays, _per_row(self.job(arguments)))
 
     def job(self, arguments: Mapping[str, Any]) -> Job:
         return self.request_for(**arguments).job
@@ -312,10 +313,10 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "predict": Apply("predict", array="labels"),
     "pairwise_distances": Compute(
-        pairwise_distances, distances_job, ["data", "Y"], ["matrix"], by_chunk=True
+        pairwise_distances, distances_job, ["data", "Y"], ["matrix"], matrix_shapes, by_chunk=True
     ),
     "pairwise_kernels": Compute(
-        pairwise_kernels, kernels_job, ["data", "Y"], ["matrix"], by_chunk=True
+        pairwise_kernels, kernels_job, ["data", "Y"], ["matrix"], matrix_shapes, by_chunk=True
     ),
     "knn": Compute(
         knn, neighbours_job, ["queries", "data"], ["distances", "indices"], neighbours_shapes

@@ -31,12 +31,15 @@ def _lines(preview: Preview) -> Iterator[tuple[str, str]]:
 
 def _task_lines(preview: Preview) -> Iterator[tuple[str, str]]:
     ((_, plan),) = preview.plans.values()
-    n_rows, row_bytes = preview.job.rows.shape[0], preview.job.work.result_bytes
+    n_rows, work = preview.job.rows.shape[0], preview.job.work
+    columns = work.vectors + work.further_vectors
+    tasks = math.ceil(n_rows / plan.rows) * math.ceil(columns / work.vectors)
     yield "device", task_place(preview.plans)
-    yield "tasks", f"{math.ceil(n_rows / plan.rows):,} of up to {plan.rows:,} rows"
+    yield "tasks", f"{tasks:,} of up to {plan.rows:,} rows"
     yield from _memory_lines([plan])
-    chunk = _size(plan.rows * row_bytes)
-    yield "results", f"{_size(n_rows * row_bytes)}, of which a task holds {chunk} beside its peak"
+    whole = _size(n_rows * columns * preview.job.precision.dtype.itemsize)
+    chunk = _size(plan.rows * work.result_bytes)
+    yield "results", f"{whole}, of which a task holds {chunk} beside its peak"
 
 
 def _worker_lines(preview: Preview) -> Iterator[tuple[str, str]]:

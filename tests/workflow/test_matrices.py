@@ -88,6 +88,14 @@ def test_the_plan_is_that_of_one_task(tmp_path, rows, client, monkeypatch):
     assert contents(tmp_path) == ["rows.zarr", "workflow.yaml"]
 
 
+def test_a_long_y_is_planned_and_computed_in_runs(tmp_path, rows, monkeypatch):
+    monkeypatch.setattr("distgpu.distances.pairwise.RUN_ROWS", 256)
+    file = write_workflow(tmp_path, DISTANCES, KERNELS | {"data": "$far.matrix"})
+    text = describe_previews(preview_workflow(read_workflow(file, {}, None)))
+    assert re.search(r"3 of up to 600 rows.*1\.37 MiB, of.*600 rows of 600 ", text, re.DOTALL)
+    assert_array_equal(distgpu.run(file)["far"], distgpu.pairwise_distances(rows))
+
+
 def test_the_planned_task_is_the_one_that_runs(tmp_path, rows, monkeypatch):
     monkeypatch.setattr("distgpu.runtime.memory.CHUNK_BYTES", 256 * 600 * 4)
     file = write_workflow(tmp_path, DISTANCES | {"metric": "correlation"})
