@@ -26,7 +26,8 @@ def _find_copies(backend: Backend, rows: Rows) -> _Copies:
     products = backend.matrix(rows, Rows(backend.asarray(probe), rows.precision), INNER_PRODUCT)
     order, before = xp.argsort(products[:, 0], kind="stable"), xp.empty(count, np.int32)
     before[order] = xp.roll(order, 1)
-    is_new = backend.pair_distances(rows, rows, before, EUCLIDEAN)[order] != 0
+    gaps = backend.pair_distances(rows, rows, before, EUCLIDEAN)
+    is_new = gaps.view(f"i{gaps.itemsize}")[order] != 0  # as a float, CuPy takes a tiny gap for 0
     # Zeros of both signs, or NaN, may sort in any order.
     is_new |= xp.roll(order, 1) >= order
     is_new[0] = True

@@ -103,8 +103,8 @@ def _neighbours(book: Book, own: range) -> tuple[Array, Array]:
 
 def _duplicates(book: Book, threshold: float, own: range) -> tuple[Array, Array, Array]:
     costs, ids = (array[:, 0] for array in book.neighbours(own))
-    # The least value of the type that is not below the threshold.
-    least = costs.dtype.type(threshold)
+    # The least normal value of the type that is not below the threshold. CuPy takes others for 0.
+    least = costs.dtype.type(max(threshold, np.finfo(costs.dtype).tiny))
     least = least if float(least) >= threshold else np.nextafter(least, 2, dtype=costs.dtype)
     xp, similarity = book.backend.xp, 1 - costs
     is_found = similarity >= least

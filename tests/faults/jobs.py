@@ -13,7 +13,9 @@ import numpy as np
 
 from distgpu import KMeans
 from distgpu.runtime import progress
+from distgpu.runtime.block import Block
 from distgpu.runtime.jobs import preview
+from distgpu.runtime.shard import Shard
 from tests.faults.fleet import PATIENCE, eventually
 from tests.oracles import gaussian
 
@@ -88,7 +90,7 @@ def assert_workers_are_freed(client):
 def _remains(dask_worker):
     if dask_worker.state.tasks or getattr(dask_worker.extensions.get("distgpu"), "_members", None):
         return True
-    return any(type(item).__name__ in ("Shard", "Block") for item in gc.get_objects())
+    return any(type(item) in (Shard, Block) for item in gc.get_objects())
 
 
 def plans(rows):

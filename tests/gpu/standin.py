@@ -120,6 +120,7 @@ def interpreting(architecture=90):
         mock.patch("distgpu.backend.gpu.screen._prefetch", lambda pointers: None),
         mock.patch("distgpu.backend.gpu.sift._store_in_place", lambda *args: tl.store(*args)),
         mock.patch("triton.language.extra.libdevice.fast_dividef", lambda x, y: x / y),
+        mock.patch("triton.language.extra.libdevice.copysign", lambda x, y: tl.where(y < 0, -x, x)),
         mock.patch("triton.language.extra.libdevice.fast_log2f", lambda x: tl.log2(x)),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
         mock.patch.object(interpreter.InterpreterBuilder, "create_fma", fma),

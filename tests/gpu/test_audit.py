@@ -25,7 +25,8 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(count_gpus() > 0, reason="records launches in the interpreter")
 
 # The most shared memory that one program may use, from the CUDA programming guide.
-SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
+# Code for sm_80 is held to what sm_86 and sm_89 have.
+SHARED_KIB = {80: 99, 90: 227, 100: 227, 120: 99}
 FINISHES_A_MODEL = "distgpu.backend.gpu.divide:_divide"
 """It runs once for each centre, and not for each row, so it alone may use float64."""
 

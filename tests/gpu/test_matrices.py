@@ -78,8 +78,8 @@ def test_kl_between_nearly_equal_rows(dtype):
 
 
 @pytest.mark.parametrize("metric", ["kl_divergence", "jensenshannon"])
-def test_shares_down_to_the_least_float32(metric):
-    X = np.float32([[0.5, 0.5, 2.0**-149], [0.75, 2.0**-130, 0.25], [0.5, 0.5, 0]])
+def test_shares_down_to_the_least_normal_float32(metric):
+    X = np.float32([[0.5, 0.5, 2.0**-126], [0.75, 2.0**-120, 0.25], [0.5, 0.5, 0]])
     check(X, X, metric)
 
 

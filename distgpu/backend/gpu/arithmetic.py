@@ -126,12 +126,11 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     is_large = tl.abs(x) >= (0.125 if x.dtype == tl.float64 else 0.5)
     square, decay = x * x, tl.exp2(tl.abs(x) * (-2 * LOG2_E))
     above = tl.where(is_large, decay, square * tl.fma(square, 14.0, 315.0))
-    below = tl.where(
-        is_large, tl.fma(decay, 0.5, 0.5), tl.fma(tl.fma(square, 15.0, 420.0), square, 945.0)
-    )
-    less = above / below if x.dtype == tl.float64 else libdevice.fast_dividef(above, below)
-    base = tl.where(is_large, tl.where(x < 0, -1.0, 1.0), x)
-    return tl.fma(-base, less, base)
+    pade = tl.fma(tl.fma(square, -15.0, -420.0), square, -945.0)
+    below = tl.where(is_large, tl.fma(decay, -0.5, -0.5), pade)
+    change = above / below if x.dtype == tl.float64 else libdevice.fast_dividef(above, below)
+    base = tl.where(is_large, libdevice.copysign(tl.full(x.shape, 1, x.dtype), x), x)
+    return tl.fma(base, change, base)
 
 
 _NAMES = {

@@ -39,7 +39,7 @@ class MatrixTiles:
 # The first entry that holds a row's columns is taken; the last is for all wider rows.
 # A tile needs more threads than either side has rows, or Triton finishes it in a slower layout.
 _HOPPER = {
-    32: MatrixTiles(64, 64, depth=32, warps=4, stages=3, steps=8),
+    32: MatrixTiles(64, 64, depth=32, warps=4, stages=3, registers=128, steps=8),
     128: MatrixTiles(128, 64, depth=64, warps=8, stages=3, steps=8),
     None: MatrixTiles(128, 128, depth=64, warps=8, stages=3),
 }
