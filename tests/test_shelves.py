@@ -92,6 +92,13 @@ def interrupt_at_a_round(event):
         raise KeyboardInterrupt
 
 
+def test_snapshots_beside_an_output_outlive_an_interrupt(tmp_path):
+    eagerly = dask.config.set({"distgpu.snapshot-share": 1e12})
+    with eagerly, listening(interrupt_at_a_round), pytest.raises(KeyboardInterrupt):
+        build(X, out=tmp_path / "out")
+    assert list(tmp_path.glob("out.snapshots/*/shelf_1"))
+
+
 @pytest.mark.parametrize("damage", ["changed", "removed"])
 def test_damaged_shelves_in_a_checkpoint_are_not_used(damage, tmp_path):
     eagerly = dask.config.set({"distgpu.snapshot-share": 1e12})
