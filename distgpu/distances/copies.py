@@ -10,7 +10,7 @@ from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.backend.selection import Neighbours
 
 
-class _Copies(NamedTuple):
+class Copies(NamedTuple):
     """A copy may be missed, which only costs time."""
 
     originals: Array
@@ -19,7 +19,7 @@ class _Copies(NamedTuple):
     """For each row, how many earlier ones have the same original."""
 
 
-def _find_copies(backend: Backend, rows: Rows) -> _Copies:
+def find_copies(backend: Backend, rows: Rows) -> Copies:
     """Equal rows have equal products with a random one, so sorting by that puts them together."""
     xp, rows, (count, width) = backend.xp, Rows(rows.values, rows.precision), rows.values.shape
     probe = np.random.default_rng(0).standard_normal((1, width)).astype(rows.precision.dtype)
@@ -32,7 +32,7 @@ def _find_copies(backend: Backend, rows: Rows) -> _Copies:
     is_new |= xp.roll(order, 1) >= order
     is_new[0] = True
     firsts = xp.flatnonzero(is_new)[xp.cumsum(is_new) - 1]
-    found = _Copies(xp.empty_like(order), xp.empty_like(order))
+    found = Copies(xp.empty_like(order), xp.empty_like(order))
     found.originals[order], found.earlier[order] = order[firsts], xp.arange(count) - firsts
     return found
 
@@ -47,9 +47,9 @@ def without_copies(
 ) -> Neighbours:
     """`search(x, y, limits)`, in the first k copies of a row, once for equal queries."""
     xp, places = backend.xp, slice(None)
-    kept = xp.flatnonzero(_find_copies(backend, y).earlier < k)
+    kept = xp.flatnonzero(find_copies(backend, y).earlier < k)
     if limits is None:
-        distinct, inverse = xp.unique(_find_copies(backend, x).originals, return_inverse=True)
+        distinct, inverse = xp.unique(find_copies(backend, x).originals, return_inverse=True)
         if len(distinct) < len(inverse):
             x, places = x.take(distinct), inverse
     if len(kept) == len(y.values):

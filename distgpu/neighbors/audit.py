@@ -12,14 +12,19 @@ from distgpu.backend.selection import Neighbours
 from distgpu.neighbors.book import Book
 
 LEAST_ROWS, ALLOWED_MISSES = 1000, 10
+STANDARD_ERRORS = 2
+"""A recall from a sample must pass the goal by so many."""
 AUDIT = 0
 """The purpose of a sample."""
 
 
-def audited_rows(n_rows: int, k: int, recall: float) -> int:
-    """Enough that the goal allows some misses among their neighbours."""
-    enough = ALLOWED_MISSES / (1 - recall) / k if recall < 1 else n_rows
-    return min(n_rows, math.ceil(max(LEAST_ROWS, 4 * n_rows**0.5, enough)))
+def telling_rows(recall: float) -> int:
+    """Enough that the goal allows some of them to miss everything, as misses come row by row."""
+    return max(LEAST_ROWS, math.ceil(ALLOWED_MISSES / (1 - recall) - 1e-6))
+
+
+def audited_rows(n_rows: int, recall: float) -> int:
+    return min(n_rows, max(telling_rows(recall), 4 * math.isqrt(n_rows)))
 
 
 class Audit(NamedTuple):
@@ -28,8 +33,7 @@ class Audit(NamedTuple):
 
     @classmethod
     def of(cls, book: Book) -> "Audit":
-        goal = book.goal
-        rows = book.sample(audited_rows(book.table.n_rows, goal.k, goal.recall), AUDIT)
+        rows = book.sample(audited_rows(book.table.n_rows, book.goal.recall), AUDIT)
         parts = [_exact(book, rows[part]) for part in in_parts(book, len(rows))]
         return cls(rows, Neighbours.stacked(np, parts))
 

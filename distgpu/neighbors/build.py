@@ -4,22 +4,18 @@ from functools import cached_property
 
 import numpy as np
 
-from distgpu.neighbors.audit import Audit
+from distgpu.neighbors.audit import STANDARD_ERRORS, Audit
 from distgpu.neighbors.book import Book
-from distgpu.neighbors.cells import least_overlaps, shares_covered
+from distgpu.neighbors.cells import MOST_OVERLAP, least_overlaps, shares_covered
 from distgpu.neighbors.costs import FIRST_SHARE
 from distgpu.neighbors.descent import SAMPLED, descend
-from distgpu.neighbors.ladder import Ladder, Progress
+from distgpu.neighbors.ladder import LEAST_COVERED, Ladder, Progress
 from distgpu.runtime.progress import Advanced, report
 
 MENDED = 4
 """NN-descent is trusted to leave one in so many of the misses that it starts with."""
-LEAST_COVERED = 0.5
-"""Cells are to bring together at least this share of the true pairs that are missing."""
 STALLED = 0.8
 """A round that leaves a larger share of them has stalled."""
-STANDARD_ERRORS = 2
-"""The sample's recall must pass the goal by so many."""
 LEAST_OVERLAP, TRIAL_OVERLAP = 2, 3
 """With less than the first, no list would lead across a border. The second is for rows that
 cells hardly serve."""
@@ -55,48 +51,36 @@ class Builder:
 
     def _measured(self, state: Progress) -> Progress:
         """A neighbour counts if it is as near as the true k-th, so ties are no misses."""
-        recalls = (self._audit.found(self._book).costs <= self._audit.truth.costs[:, -1:]).mean(
-            axis=1
-        )
-        recall, error = float(recalls.mean()), float(recalls.std()) / len(recalls) ** 0.5
-        return state._replace(
-            recall=recall, done=recall - STANDARD_ERRORS * error >= self._book.goal.recall
-        )
+        counts = self._audit.found(self._book).costs <= self._audit.truth.costs[:, -1:]
+        recall, error = counts.mean(), counts.mean(axis=1).std() / len(counts) ** 0.5
+        is_reached = recall - STANDARD_ERRORS * error >= self._book.goal.recall
+        return state._replace(recall=float(recall), done=bool(is_reached))
 
     def _choose_cells(self, state: Progress) -> Progress:
         """Cells are solved exactly, so the sample shows beforehand what they will find."""
-        if not (fresh := self.ladder.with_new_centres(state)):
-            return self.ladder.with_overlap(state, None)
-        cells, (rows, others) = self.ladder.cells(fresh), self._missing()
-        overlaps = least_overlaps(cells.of_rows(rows), cells.of_rows(others))
-        covered = shares_covered(overlaps, cells.depth)
+        ladder, fresh = self.ladder, self.ladder.with_new_centres(state)
+        if not fresh or not len((missing := self._missing())[0]):
+            return ladder.with_overlap(state, None)
+        cells = ladder.cells(fresh)
+        covered = shares_covered(least_overlaps(*map(cells.of_rows, missing)))
         wanted = 1 - MENDED * (1 - self._book.goal.recall) / (1 - state.recall)
-        enough = np.searchsorted(covered, max(wanted, LEAST_COVERED))
+        overlap = int(np.searchsorted(covered, max(wanted, LEAST_COVERED)))
         if state.attempts:
-            return (
-                self.ladder.with_overlap(fresh, int(enough))
-                if enough <= cells.depth
-                else self.ladder.coarser(fresh)
-            )
+            is_enough = overlap <= MOST_OVERLAP
+            return ladder.with_overlap(fresh, overlap) if is_enough else ladder.coarser(fresh)
         # NN-descent always gets one chance.
-        overlap = (
-            min(max(int(enough), LEAST_OVERLAP), cells.depth)
-            if covered[-1] >= LEAST_COVERED
-            else TRIAL_OVERLAP
-        )
-        while (
-            overlap > LEAST_OVERLAP
-            and cells.pairs(overlap) > FIRST_SHARE * self._book.table.n_rows**2
-        ):
+        overlap = min(overlap, MOST_OVERLAP) if covered[-1] >= LEAST_COVERED else TRIAL_OVERLAP
+        most = FIRST_SHARE * self._book.table.n_rows**2
+        while overlap > LEAST_OVERLAP and cells.pairs(overlap) > most:
             overlap -= 1
-        return self.ladder.with_overlap(fresh, overlap)
+        return ladder.with_overlap(fresh, max(overlap, LEAST_OVERLAP))
 
     def _missing(self) -> tuple[np.ndarray, np.ndarray]:
         """Some of the sample's true pairs that are not on its lists."""
         (rows, truth), found = self._audit, self._audit.found(self._book)
         lacks = (found.costs > truth.costs[:, -1:]).any(axis=1)
         some = np.flatnonzero(lacks)[:: lacks.sum() // CHECKED_ROWS + 1]
-        is_listed = np.array(list(map(np.isin, truth.ids[some], found.ids[some])))
-        places, columns = np.nonzero(~is_listed)
+        is_listed = np.array(list(map(np.isin, truth.ids[some], found.ids[some])), bool)
+        places, columns = np.nonzero(~is_listed.reshape(len(some), self._book.goal.k))
         step = len(places) // CHECKED_PAIRS + 1 | 1
         return rows[some[places[::step]]], truth.ids[some[places[::step]], columns[::step]]

@@ -1,6 +1,7 @@
 """Overlapping cells: centres from k-means on a sample, and each row with its nearest few."""
 
 import math
+from functools import cached_property
 from operator import add
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import COSINE, EUCLIDEAN, Metric
 from distgpu.backend.protocol import Array
+from distgpu.distances.copies import find_copies
 from distgpu.kmeans.lloyd import Options, fit_kmeans
 from distgpu.kmeans.work import fit_work
 from distgpu.neighbors.book import Book
@@ -20,8 +22,10 @@ SAMPLE_ROWS_A_CELL, ROUNDS = 64, 8
 FILLING = 72_000
 SORTING_BYTES = 64
 """For each of a row's cells, while they are sorted."""
-CENTRES = 1
-"""The purpose of a sample."""
+COPIES_SAMPLE = 2048
+"""It shows any group of copies that is large enough to change what cells cost."""
+CENTRES, COPIES = 1, 3
+"""The purposes of samples."""
 
 
 class Membership(NamedTuple):
@@ -59,19 +63,21 @@ def find_centres(book: Book, count: int, attempt: int) -> Array:
     )
 
 
+def nearest_cells(book: Book, vectors: Array, centres: Array) -> Array:
+    return book.search(MOST_OVERLAP, _metric(book)).best(book.backend, vectors, centres).ids
+
+
 class Cells:
+    """Of `MOST_OVERLAP` centres or more."""
+
     def __init__(self, book: Book, centres: Array) -> None:
-        self._book, self._count, shelves, backend = book, len(centres), book.shelves, book.backend
-        self.depth = min(MOST_OVERLAP, self._count)
-        self._nearest = shelves.new((self.depth,), np.int32)
-        search, counts = (
-            book.search(self.depth, _metric(book)),
-            np.zeros((self.depth, self._count), int),
-        )
-        for own in filter(None, shelves.batches(book.batch_bytes(self.depth))):
-            nearest = search.best(backend, book.rows.read(own), centres).ids.astype(np.int32)
+        self._book, self._count = book, len(centres)
+        self._nearest = book.shelves.new((MOST_OVERLAP,), np.int32)
+        counts = np.zeros((MOST_OVERLAP, self._count), int)
+        for own in filter(None, book.shelves.batches(book.batch_bytes(MOST_OVERLAP))):
+            nearest = nearest_cells(book, book.rows.read(own), centres).astype(np.int32)
             self._nearest.write(own, nearest)
-            counts += [self._counted(nearest[:, rank]) for rank in range(self.depth)]
+            counts += list(map(self._counted, nearest.T))
         self._sizes = book.table.peers.fold(lambda: counts, add).cumsum(axis=0)
         """By overlap less 1, and by cell."""
 
@@ -79,14 +85,25 @@ class Cells:
         return self._book.backend.count_labels(cells.flatten(), self._count)
 
     def pairs(self, overlap: int) -> float:
-        return float(np.square(self._sizes[overlap - 1], dtype=float).sum())
+        """That a search would score, which leaves out the copies of a row."""
+        repeats = np.bincount(self._repeats[:, :overlap].ravel(), minlength=self._count)
+        copies = repeats * (self._book.table.n_rows / self._sampled)
+        return float(np.square((self._sizes[overlap - 1] - copies).clip(0)).sum())
+
+    @property
+    def _sampled(self) -> int:
+        return min(COPIES_SAMPLE, sample_rows(self._book.table.n_rows, self._count))
+
+    @cached_property
+    def _repeats(self) -> np.ndarray:
+        """The cells of the sampled rows that repeat another of them."""
+        book, ids = self._book, self._book.sample(self._sampled, COPIES)
+        (values,) = book.shelves.take(ids, book.rows)
+        rows = book.backend.prepare(values, EUCLIDEAN, book.table.precision)
+        return self.of_rows(ids)[to_host(find_copies(book.backend, rows).earlier) > 0]
 
     def of_rows(self, ids: np.ndarray) -> np.ndarray:
         return to_host(self._book.shelves.take(ids, self._nearest)[0])
-
-    def of_vectors(self, vectors: Array, centres: Array) -> np.ndarray:
-        search = self._book.search(self.depth, _metric(self._book))
-        return to_host(search.best(self._book.backend, vectors, centres).ids)
 
     def membership(self, overlap: int, least: int = 0) -> Membership:
         """A row whose cells all have fewer than `least` rows trades its last for the largest."""
@@ -100,7 +117,7 @@ class Cells:
                 cells[~is_ample[cells].any(axis=1), -1] = sizes.argmax()
             return cells.ravel()
 
-        batches = list(shelves.batches(SORTING_BYTES * overlap + 8 * self.depth))
+        batches = list(shelves.batches(SORTING_BYTES * overlap + 8 * MOST_OVERLAP))
         own_counts = sum(self._counted(cells_of(own)) for own in batches if own)
         counts = np.array(peers.share(own_counts))
         edges = np.append(0, counts.sum(axis=0).cumsum())
@@ -125,6 +142,6 @@ def least_overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.where(shared, np.maximum.outer(ranks, ranks), MOST_OVERLAP + 1).min(axis=(-1, -2))
 
 
-def shares_covered(overlaps: np.ndarray, depth: int) -> np.ndarray:
+def shares_covered(overlaps: np.ndarray) -> np.ndarray:
     """For each overlap from 0, the share of the pairs with these least overlaps that it covers."""
-    return np.bincount(overlaps, minlength=depth + 1)[: depth + 1].cumsum() / len(overlaps)
+    return np.bincount(overlaps, minlength=MOST_OVERLAP + 2)[:-1].cumsum() / len(overlaps)

@@ -44,7 +44,7 @@ def solve_some(book: Book, membership: Membership, position: int) -> int:
         others = _take(book, membership, range(0) if places == own else places)
         others = queries if places == own else others
         book.offer(*_search(book, queries, others, edges))
-    return position
+    return int(position)
 
 
 def _longest_in_time(book: Book, edges: np.ndarray) -> float:

@@ -1,17 +1,30 @@
-"""Find each row's most similar earlier row, in cells that a sample shows to overlap enough."""
+"""Find each row's most similar earlier row, in cells that overlap enough for the recall.
+
+A sample chooses the first cells. It may hold few duplicates, so those that the cells find are then
+held against other cells: the share that these would part tells how many were missed.
+"""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array
-from distgpu.neighbors.audit import ALLOWED_MISSES, LEAST_ROWS, Audit, in_parts
+from distgpu.neighbors.audit import STANDARD_ERRORS, Audit, in_parts, telling_rows
 from distgpu.neighbors.book import Book
-from distgpu.neighbors.cells import least_overlaps, shares_covered
-from distgpu.neighbors.ladder import Ladder, Progress
+from distgpu.neighbors.cells import least_overlaps, nearest_cells, shares_covered
+from distgpu.neighbors.ladder import LEAST_COVERED, Ladder, Progress
 
-STANDARD_ERRORS = 2
+ROW_BYTES, TELLING_PAIRS = 64, 4096
+
+
+class _Pairs(NamedTuple):
+    rows: np.ndarray
+    others: np.ndarray
+    cosines: np.ndarray
 
 
 class Finder:
@@ -21,45 +34,91 @@ class Finder:
     def step(self, state: Progress) -> Progress:
         if not state.overlap:
             return self._choose_cells(state)
-        state = self.ladder.solve_some(state)
-        return state._replace(done=state.is_solved)
-
-    @cached_property
-    def _pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Sampled rows, their most similar earlier rows, and those cosines.
-
-        They are all the sample's duplicates, and if those are too few to show the recall, the rows
-        that come nearest to being one.
-        """
-        (rows, (costs, ids)), recall = Audit.of(self._book), self._book.goal.recall
-        cosines = 1 - costs[:, 0].astype(float)
-        count = max(
-            LEAST_ROWS, math.ceil(ALLOWED_MISSES / (1 - recall)), (cosines >= self._threshold).sum()
-        )
-        order = np.argsort(-cosines, kind="stable")[: min(count, np.isfinite(cosines).sum())]
-        return rows[order], ids[order, 0], cosines[order]
+        return self._checked(state) if state.is_solved else self.ladder.solve_some(state)
 
     def _choose_cells(self, state: Progress) -> Progress:
-        """Cells are solved exactly, so the sample shows beforehand what they will find."""
         if not (fresh := self.ladder.with_new_centres(state)):
             return self.ladder.with_overlap(state, None)
-        cells, (rows, others, cosines), overlaps = self.ladder.cells(fresh), self._pairs, []
-        for part in in_parts(self._book, len(rows)):
-            twins = self._twins(rows[part], others[part], cosines[part])
-            overlaps.append(
-                least_overlaps(cells.of_rows(rows[part]), cells.of_vectors(twins, fresh.centres))
+        allowed = 1 - self._book.goal.recall
+        if state.rounds:
+            pairs, wanted = (
+                self._found()[0],
+                max(LEAST_COVERED, 1 - allowed / 2 / (1 - state.recall)),
             )
-        covered, goal = (
-            shares_covered(np.concatenate(overlaps), cells.depth),
-            self._book.goal.recall,
-        )
-        wanted = min(1, goal + STANDARD_ERRORS * ((1 - goal) / len(rows)) ** 0.5)
-        if (enough := int(np.searchsorted(covered, wanted))) > cells.depth:
-            return self.ladder.coarser(fresh._replace(recall=float(covered[-1])))
-        return self.ladder.with_overlap(fresh._replace(recall=float(covered[enough])), enough)
+        else:
+            pairs = self._sampled
+            wanted = min(1, 1 - allowed + STANDARD_ERRORS * (allowed / len(pairs.rows)) ** 0.5)
+        covered = self._covered(pairs, fresh.centres)
+        if (enough := int(np.searchsorted(covered, wanted))) == len(covered):
+            return self.ladder.coarser(fresh)
+        fresh = self.ladder.with_overlap(fresh, enough)
+        for own in self._batches():
+            self._book.entries.write(own, self._book.entries.read(own) & -2)
+        return fresh._replace(recall=1.0 if state.rounds else float(covered[enough]))
 
-    def _twins(self, rows: np.ndarray, others: np.ndarray, cosines: np.ndarray) -> Array:
-        """The other rows, each turned toward its row until it is a duplicate."""
+    def _checked(self, state: Progress) -> Progress:
+        (pairs, new, total), state = self._found(), state._replace(rounds=state.rounds + 1)
+        other = self.ladder.with_new_centres(state) if len(pairs.rows) else None
+        if other is None:
+            return state._replace(done=True)
+        shares = _likely_and_least(
+            self._covered(pairs, other.centres)[state.overlap], len(pairs.rows)
+        )
+        recall, least = (total / (total + new * (1 - share) / share) for share in shares)
+        state = state._replace(recall=min(state.recall, float(recall)))
+        if least >= self._book.goal.recall:
+            return state._replace(done=True)
+        return state._replace(
+            attempts=other.attempts, overlap=0, recall=min(state.recall, float(least))
+        )
+
+    @cached_property
+    def _sampled(self) -> _Pairs:
+        """The sample's duplicates, and if they are few, the rows that come nearest to being one."""
+        rows, (costs, ids) = Audit.of(self._book)
+        cosines = 1 - costs[:, 0].astype(float)
+        count = max(telling_rows(self._book.goal.recall), (cosines >= self._threshold).sum())
+        order = np.argsort(-cosines, kind="stable")[: min(count, np.isfinite(cosines).sum())]
+        return _Pairs(rows[order], ids[order, 0], cosines[order])
+
+    def _batches(self) -> Iterator[range]:
+        return filter(None, self._book.shelves.batches(ROW_BYTES))
+
+    def _found(self) -> tuple[_Pairs, int, int]:
+        """Some duplicates that the last cells were the first to find; how many did; and all."""
+        book, xp, peers = self._book, self._book.backend.xp, self._book.table.peers
+
+        def duplicates(own: range) -> tuple[Array, Array]:
+            is_one = book.costs.read(own)[:, 0] <= 1 - self._threshold
+            return is_one, is_one & (book.entries.read(own)[:, 0] & 1 == 1)
+
+        own_counts = [[int(flags.sum()) for flags in duplicates(own)] for own in self._batches()]
+        counts = np.array(peers.share(np.sum(own_counts, axis=0)))
+        total, new = counts.sum(axis=0).tolist()
+        step = new // max(TELLING_PAIRS, telling_rows(book.goal.recall)) + 1
+        before, parts = counts[: peers.rank, 1].sum(), []
+        for own in self._batches():
+            rows = xp.flatnonzero(duplicates(own)[1]) + own.start
+            parts.append(to_host(rows[int(-before % step) :: step]))
+            before += len(rows)
+        rows = np.concatenate(peers.share(np.concatenate(parts)))
+        others = to_host(book.shelves.take(rows, book.entries)[0])[:, 0] >> 1
+        return _Pairs(rows, others, np.ones(len(rows))), new, total
+
+    def _covered(self, pairs: _Pairs, centres: Array) -> np.ndarray:
+        """By overlap, the share of these pairs that would meet."""
+        overlaps = []
+        for part in in_parts(self._book, len(pairs.rows)):
+            sides = self._as_duplicates(*(field[part] for field in pairs))
+            overlaps.append(
+                least_overlaps(*(to_host(nearest_cells(self._book, s, centres)) for s in sides))
+            )
+        return shares_covered(np.concatenate(overlaps))
+
+    def _as_duplicates(
+        self, rows: np.ndarray, others: np.ndarray, cosines: np.ndarray
+    ) -> tuple[Array, Array]:
+        """The rows, and the others turned toward them until they are duplicates."""
         book, precision = self._book, self._book.table.precision
         x, y = (book.shelves.take(ids, book.rows)[0] for ids in (rows, others))
         angles, allowed = np.arccos(cosines.clip(-1, 1)), math.acos(self._threshold)
@@ -68,4 +127,12 @@ class Finder:
         x_unit, y_unit = (
             book.backend.prepare(side, book.metric, precision).dense() for side in (x, y)
         )
-        return book.backend.xp.where(shares[0] > 0, x_unit * shares[0] + y_unit * shares[1], y)
+        return x, book.backend.xp.where(shares[0] > 0, x_unit * shares[0] + y_unit * shares[1], y)
+
+
+def _likely_and_least(share: float, count: int) -> tuple[float, float]:
+    """Wilson's centre and lower bound for a share of so many, which hold for a few too."""
+    z, weight = STANDARD_ERRORS, count + STANDARD_ERRORS**2
+    centre = (count * share + z**2 / 2) / weight
+    spread = z * math.sqrt(count * share * (1 - share) + z**2 / 4) / weight
+    return centre, max(centre - spread, 1 / weight**2)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from distgpu.backend.lists import MEMBERS, PROPOSAL_BYTES
-from distgpu.backend.metrics import EUCLIDEAN, Metric, View
+from distgpu.backend.metrics import EUCLIDEAN, View
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array
 from distgpu.distances import views
+from distgpu.distances.neighbours import as_results
 from distgpu.kmeans.work import fit_work
 from distgpu.neighbors.audit import audited_rows
 from distgpu.neighbors.book import Book, Goal, searching_bytes
@@ -66,12 +67,12 @@ def _job(rows: Input, goal: Goal, length: int, results: tuple[np.dtype, ...]) ->
         fitting = fit_work(sample, precision, cells, "random", 1).model_bytes
         least = max(least, fitting + 2 * sample[0] * width * size)
         kept, met = kept + 12 * MOST_OVERLAP, min(count, USUAL_OVERLAP**2 * count // cells)
-        audit = AUDIT_BYTES * goal.k * audited_rows(count, goal.k, goal.recall)
+        audit = AUDIT_BYTES * goal.k * audited_rows(count, goal.recall)
         if not goal.only_earlier:
             kept, least = kept + 8 * MEMBERS, max(least, 4 * MEMBERS**2 * PROPOSAL_BYTES)
             sent += SENT_IN_JOINS
             ample = max(ample, 3 * count * joining_bytes(width, size, length))
-    ample = min(ample, least + 64 * count * searching)
+    ample = min(ample, least + 3 * USUAL_OVERLAP * count * searching)
     sent *= width * rows.dtype.itemsize + length * (size + 8)
     shelving = Shelving(kept, is_viewed, least, ample, sent)
     work = Work(met, results, 0, method="within room", host_bytes=audit, shelving=shelving)
@@ -97,8 +98,8 @@ def _finish(book: Book, builder: Builder | Finder) -> Report:
 
 
 def _neighbours(book: Book, own: range) -> tuple[Array, Array]:
-    (costs, ids), measure = book.neighbours(own), book.goal.distance.measure
-    return 0 - costs if isinstance(measure, Metric) and measure.product else costs + 0, ids
+    distances, ids = as_results(book.goal.distance.measure, book.neighbours(own))
+    return distances.copy(), ids
 
 
 def _duplicates(book: Book, threshold: float, own: range) -> tuple[Array, Array, Array]:

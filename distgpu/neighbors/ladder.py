@@ -5,16 +5,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distgpu.backend.protocol import Array
+from distgpu.neighbors.audit import LEAST_ROWS, audited_rows, telling_rows
 from distgpu.neighbors.book import Book
-from distgpu.neighbors.cells import Cells, Membership, find_centres, usual_cells
+from distgpu.neighbors.cells import MOST_OVERLAP, Cells, Membership, find_centres, usual_cells
 from distgpu.neighbors.costs import rates_of
 from distgpu.neighbors.dense import solve_some
 from distgpu.runtime.progress import Advanced, report
 
-COARSER, FEWEST_CELLS = 4, 8
+COARSER = 4
 """Cells that cover too little are followed by so many times fewer."""
 EXACT_SHARE = 0.5
 """Cells with a larger share of all the pairs save too little."""
+LEAST_COVERED = 0.5
+"""Later cells are to bring together at least this share of the true pairs that are missing."""
+AUDITED_SHARE = 0.25
+"""A goal that takes a larger sample to show is better met the exact way."""
 MOST_PLANS = 100
 
 
@@ -31,6 +36,7 @@ class Progress(NamedTuple):
     position: int = 0
     is_solved: bool = False
     rounds: int = 0
+    """Of NN-descent or, for duplicates, of cells."""
     recall: float = 0.0
     done: bool = False
 
@@ -50,27 +56,27 @@ class Ladder:
     def planned_seconds(self) -> float:
         table = self._book.table
         shape = table.n_rows, table.width, self._book.length, usual_cells(table.n_rows, table.width)
-        return rates_of(table.backend).descent(*shape)
+        audit = self.seconds(table.n_rows * audited_rows(table.n_rows, self._book.goal.recall))
+        return audit + rates_of(table.backend).descent(*shape)
 
     def seconds(self, pairs: float) -> float:
         pairs /= 2 if self._book.goal.only_earlier else 1
         return pairs * rates_of(self._book.backend).pair(self._book.table.width)
 
     def first_state(self) -> Progress:
-        book = self._book
-        is_cheaper = self.seconds(book.table.n_rows**2) <= self.planned_seconds
-        return (
-            EXACT
-            if book.goal.method == "exact" or (book.goal.method == "auto" and is_cheaper)
-            else Progress()
+        goal, n_rows = self._book.goal, self._book.table.n_rows
+        is_exact = (
+            goal.method == "exact"
+            or telling_rows(goal.recall) > max(LEAST_ROWS, AUDITED_SHARE * n_rows)
+            or (goal.method == "auto" and self.seconds(n_rows**2) <= self.planned_seconds)
         )
+        return EXACT if is_exact else Progress()
 
     def with_new_centres(self, state: Progress) -> Progress | None:
         """None if there would be too few."""
-        count = (
-            usual_cells(self._book.table.n_rows, self._book.table.width) // COARSER**state.coarsened
-        )
-        if count < FEWEST_CELLS:
+        table = self._book.table
+        count = usual_cells(table.n_rows, table.width) // COARSER**state.coarsened
+        if count < MOST_OVERLAP:
             return None
         report(Advanced("cells"))
         centres = find_centres(self._book, count, state.attempts)
@@ -116,12 +122,9 @@ class Ladder:
         membership = self.membership(state, state.overlap)
         position, end = (
             solve_some(self._book, membership, state.position),
-            int(membership.edges[-1]),
+            membership.edges[-1].item(),
         )
-        report(Advanced("exact search" if state.centres is None else "cells", position, end))
-        state = state._replace(position=position, is_solved=position == end)
-        return (
-            state._replace(recall=1.0, done=True)
-            if state.is_solved and state.centres is None
-            else state
-        )
+        is_exact, is_solved = state.centres is None, position == end
+        report(Advanced("exact search" if is_exact else "cells", position, end))
+        state = state._replace(position=position, is_solved=is_solved)
+        return state._replace(recall=1.0, done=True) if is_solved and is_exact else state

@@ -89,7 +89,8 @@ def test_rows_that_float16_cannot_tell_apart_get_more_room(sifted, monkeypatch):
 def test_a_zero_row_under_cosine(sifted):
     queries, data = near_ties(5, rows=4, centres=900)
     queries[2] = 0
-    assert sifted(queries, data, 2, "cosine")[1] == ("_measure_all", 1, 900)
+    assert sifted(queries, data, 2, "cosine") == [("_sift_all", 4, 900)]
+    assert sifted(queries, data, 2, "inner_product")[-1] == ("_measure_all", 1, 900)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])

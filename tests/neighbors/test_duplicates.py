@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from scipy.sparse import csr_array
+from sklearn.preprocessing import normalize
 
 from distgpu import find_duplicates
 from distgpu.neighbors import costs
@@ -120,3 +121,18 @@ def test_very_many_copies_all_name_the_first(backend, cheap_cells):
 def test_bad_input_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         find_duplicates(**{"X": X[:9]} | change)
+
+
+def test_rare_duplicates_that_the_sample_misjudges_are_searched_for_again(backend, cheap_cells):
+    """The sample's nearest pairs lie in clusters, and the real duplicates between them."""
+    random, pairs = np.random.default_rng(0), 150
+    rows = (
+        normalize(gaussian(25, 64))[random.integers(25, size=20_000)]
+        + gaussian(20_000, 64, seed=1) / 10
+    )
+    originals, aside = normalize(gaussian(pairs, 64, seed=2)), gaussian(pairs, 64, seed=3)
+    aside = normalize(aside - (aside * originals).sum(axis=1, keepdims=True) * originals)
+    rows[:pairs], rows[-pairs:] = originals, 0.91 * originals + (1 - 0.91**2) ** 0.5 * aside
+    found = find_duplicates(rows, 0.9)
+    assert found.method == "cells"
+    assert (found.duplicate_of[-pairs:] == np.arange(pairs)).mean() >= 0.99

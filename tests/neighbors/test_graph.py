@@ -111,8 +111,9 @@ def test_auto_searches_few_rows_exactly(backend):
 
 
 def test_noise_finishes_the_exact_way(backend):
-    noise = gaussian(DESCENT_ROWS, 128)
-    graph = knn_graph(noise, 10, "cosine", "nn_descent", recall=0.999)
+    noise = gaussian(2 * DESCENT_ROWS, 128)
+    graph = knn_graph(noise, 10, "cosine", "nn_descent")
+    assert graph.n_iter
     assert (graph.method, graph.recall, true_recall(graph, noise, 10)) == ("exact", 1, 1)
 
 
@@ -236,3 +237,20 @@ def test_a_bad_row_is_named_and_nothing_is_written(backend, tmp_path, form, valu
     with pytest.raises(ValueError, match="X has NaN or infinity in row 70,001"):
         knn_graph(form(rows), 3, out=tmp_path / "graph")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_goal_too_high_for_a_sample_to_show_is_met_exactly(backend):
+    graph = knn_graph(X, 100, method="nn_descent", recall=0.9999)
+    assert (graph.method, graph.n_iter) == ("exact", 0)
+
+
+def test_distances_that_all_overflow(backend):
+    graph = knn_graph(X * np.float32(1e25), 3, "sqeuclidean", "nn_descent")
+    assert np.isinf(graph.distances).all()
+    assert (graph.indices != np.arange(len(X))[:, None]).all()
+
+
+def test_many_copies_do_not_push_the_rest_onto_the_exact_way(backend):
+    rows = structured(6000)
+    rows[2400:] = rows[0]
+    check_lists(descended(rows), 6000, 10)

@@ -14,8 +14,6 @@ from distgpu.backend.terms import radial
 
 TILE_ROWS, TILE_OTHERS, LEAST_SIDE = 192, 1536, 48
 """Products have one shape, of whole BLAS kernels, so that no row's place changes its bits."""
-MANY_OTHERS = 1 << 16
-"""With more, a chunk of the matrix has so few rows that a full tile would be mostly padding."""
 SMALLEST_SQUARE = 2.0**-900
 """A smaller one may have lost digits to underflow."""
 
@@ -24,7 +22,7 @@ def tile_shape(length: int) -> tuple[int, int]:
     """It cuts so many other rows into the fewest tiles, with the least padding."""
     tiles = -(-length // TILE_OTHERS)
     columns = -(-length // (tiles * LEAST_SIDE)) * LEAST_SIDE
-    return TILE_ROWS if length <= MANY_OTHERS else LEAST_SIDE, columns
+    return TILE_ROWS, columns
 
 
 @compiled

@@ -86,10 +86,10 @@ def top_k(
         threshold = _kth_lower_bounds(scores, screen.spread(squares), screen.reach, screen.doubt, k)
         if not metric.product:
             threshold -= rows.precision.error * at_most(threshold, squares) ** 2
-        if rows.units is not None:
-            threshold[rows.units[ids, 1] == 0] = -np.inf
         with np.errstate(over="ignore"):
             marks = scores >= np.nextafter(threshold.astype(np.float32), -np.inf)[:, None]
+        if rows.units is not None:
+            marks[rows.units[ids, 1] == 0] = np.arange(met) < k  # it is as far from all
         counts = np.array(list(map(np.count_nonzero, marks)))  # far quicker than along an axis
         crowded = gives_up & (counts > 2 * k + CROWD)
         marks[crowded] = np.arange(met) < k

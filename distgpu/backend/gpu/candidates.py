@@ -17,6 +17,7 @@ from distgpu.backend.gpu.sketch import (
     ERROR,
     REACH,
     ROW_EDGE,
+    SQUARE,
     UNPROVEN,
     Sketch,
     score_error,
@@ -86,6 +87,10 @@ def _narrow(
             places = count + tl.cumsum(ones) - 1
             tl.store(ids + places, member, (marks != 0) & (places < capacity))
             count, marks = count + tl.sum(ones), left
+    if tl.load(edge + SQUARE) < 0:  # an all-zero row takes the first
+        for first in range(0, k.to(tl.int32), CREW.chunk):
+            tl.store(ids + first + chunk, first + chunk, first + chunk < k)
+        count = k.to(tl.int32)
     is_crowded = (count > capacity) | (count < k)
     tl.store(counts + row, tl.where(is_crowded, 0, count))
     tl.store(counters + UNPROVEN, 1, is_crowded)

@@ -77,8 +77,8 @@ def kth_threshold(
     k, squares = k.to(tl.int32), tl.load(row_edge + SQUARE)
     cost, _ = kth_cost(costs, count, k, k + k // 16, CHUNK)
     threshold, _ = threshold_for(-cost, 0.0, squares, FORM, PRODUCT)
-    # An all-zero row is as far from all, whatever its scores.
-    return tl.where((squares >= 0) & (threshold > -HUGE / 2), threshold, -HUGE / 2)
+    # An all-zero row is as far from all, whatever its scores, and so notes none.
+    return tl.where(squares < 0, INFINITY, tl.where(threshold > -HUGE / 2, threshold, -HUGE / 2))
 
 
 @Kernel
