@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection
 from numbers import Real
 
+import numpy as np
+
 from distgpu.backend.metrics import (
     ALIASES,
     DISTANCES,
@@ -13,6 +15,10 @@ from distgpu.backend.metrics import (
     Finish,
     Terms,
 )
+from distgpu.backend.precision import FLOAT32, precision_for
+
+FLOAT32_SIZES = 1e-33, 1e33
+"""Of a Gram kernel's parameters. The margin keeps a squared distance that matters in range too."""
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -32,13 +38,27 @@ def distance_for(metric: str, p: float) -> Distance:
 
 
 def gram_kernel_for(
-    metric: str, width: int, gamma: float | None, degree: float, coef0: float
+    metric: str, width: int, gamma: float | None, degree: float, coef0: float, *stored: np.dtype
 ) -> tuple[Distance, Finish | None]:
     require_choice("metric", metric, [*GRAM_KERNELS, *GRAM_ALIASES])
     measure, function = GRAM_KERNELS[GRAM_ALIASES.get(metric, metric)]
     gamma = _number("gamma", 1 / width if gamma is None else gamma, least=0)
     numbers = gamma, _number("coef0", coef0), _number("degree", degree, least=0)
-    return Distance(measure), None if function is None else Finish(function, *numbers)
+    if function is None:
+        return Distance(measure), None
+    if stored and precision_for(*stored) == FLOAT32:
+        for name, number in zip(Finish._fields[1:], numbers, strict=True):
+            _require_float32_size(name, number)
+    return Distance(measure), Finish(function, *numbers)
+
+
+def _require_float32_size(name: str, number: float) -> None:
+    least, most = FLOAT32_SIZES
+    if number and not least <= abs(number) <= most:
+        raise ValueError(
+            f"In float32, {name} must be 0 or of a size from {least} to {most}, not {number!r}. "
+            "Pass float64 rows."
+        )
 
 
 def _number(name: str, value: float, least: float = -math.inf) -> float:

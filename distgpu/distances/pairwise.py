@@ -91,7 +91,8 @@ def pairwise_kernels(
     [[144.0]]
     """
     rows, others = sides(X, Y)
-    distance, finish = gram_kernel_for(metric, rows.shape[1], gamma, degree, coef0)
+    stored = rows.dtype, others.dtype
+    distance, finish = gram_kernel_for(metric, rows.shape[1], gamma, degree, coef0, *stored)
     return _matrix(rows, others, distance, finish, out, storage_options)
 
 
