@@ -30,12 +30,19 @@ INNER_PRODUCT = Metric("inner_product", product=True)
 METRICS = {metric.name: metric for metric in (EUCLIDEAN, SQEUCLIDEAN, COSINE, INNER_PRODUCT)}
 
 
+SHRINK = 2.0**-64
+"""It brings any sum into range, and what it makes underflow cannot show in the quotient."""
+
+
 class Terms(NamedTuple):
     """Any other sum of one term for each column."""
 
     term: Callable[..., terms.Real]
     divisor: Callable[..., terms.Real] | None = None
-    """The sum is divided by the sum of these, unless it is 0."""
+    """The sum is divided by the sum of these, unless it is 0.
+
+    If either sum overflows, both are taken again from the pair's values times `SHRINK`.
+    """
     mean: bool = False
     """The sum is divided by the number of columns."""
     root: bool = False

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from distgpu.backend.metrics import SHRINK, Terms
+from distgpu.backend.precision import precision_for
 from distgpu.backend.terms import Real
 
 Array: TypeAlias = Any
@@ -14,6 +16,11 @@ Array: TypeAlias = Any
 
 RUN = 128
 """So many entries of a row are summed ahead, and a pair that shares none of them takes the sum."""
+
+MOST_CANCELLED = 8
+"""A tallied sum may be this many times smaller than its rows' own sums, which costs three bits."""
+HIGHEST_ORDER = 6
+"""Of a norm that is tallied. Its tally can reach 2^p units, and a GPU's fixed point holds 128."""
 
 ENTRY_BYTES, ROW_BYTES, PAIR_BYTES = 96, 128, 80
 """The most memory that checking, viewing and comparing sparse rows takes, for each of these."""
@@ -108,6 +115,25 @@ def with_postings(xp: ModuleType, rows: SparseRows) -> SparseRows:
         posted_rows=rows.owners[order],
         posted_values=rows.values[order],
     )
+
+
+def in_range(
+    xp: ModuleType, matrix: Callable[..., Array], rows: SparseRows, others: SparseRows, terms: Terms
+) -> Array:
+    """`matrix(rows, others)`, with the quotients that overflow made NaN taken again."""
+    out = matrix(rows, others)
+    if terms.divisor is None or terms.of_sets:
+        return out
+    with np.errstate(over="ignore"):
+        size = float(xp.abs(rows.values).sum() + xp.abs(others.values).sum())
+    if size < precision_for(out.dtype).largest:
+        return out
+    return xp.where(xp.isnan(out), matrix(_shrunk(rows), _shrunk(others)), out)
+
+
+def _shrunk(rows: SparseRows) -> SparseRows:
+    posted = None if rows.posted_values is None else rows.posted_values * SHRINK
+    return replace(rows, values=rows.values * SHRINK, posted_values=posted)
 
 
 def posting_ranges(xp: ModuleType, rows: SparseRows, others: SparseRows) -> list[Array]:

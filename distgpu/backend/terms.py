@@ -61,8 +61,11 @@ def plus(x: Real, y: Real) -> Real:
 
 
 def relative_gap(x: Real, y: Real) -> Real:
-    size = absolute(x) + absolute(y)
-    return absolute(x - y) / where(size > 0, size, 1.0)
+    """Halving avoids overflow. A small x cannot cause one, and might lose its last bit."""
+    scale = where(absolute(x) > 1, 0.5, 1.0)
+    size = fma(absolute(y), scale, absolute(x * scale))
+    size_or_one = fma(where(x == 0, 1.0, 0.0), where(y == 0, 1.0, 0.0), size)
+    return absolute(fma(y, -scale, x * scale)) / size_or_one
 
 
 def relative_entropy(x: Real, y: Real) -> Real:

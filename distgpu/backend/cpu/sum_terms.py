@@ -8,7 +8,7 @@ import numpy as np
 
 from distgpu.backend.cpu import arithmetic
 from distgpu.backend.cpu.device import compiled, one_a_thread, side_by_side
-from distgpu.backend.metrics import Terms
+from distgpu.backend.metrics import SHRINK, Terms
 from distgpu.backend.protocol import Rows
 from distgpu.backend.terms import fingerprint, gap, rebound
 
@@ -58,9 +58,14 @@ def _add_up(x: np.ndarray, columns: np.ndarray, norm: float, totals: np.ndarray)
 def finished(
     terms: Terms, totals: np.ndarray, divisors: np.ndarray | None, width: int
 ) -> np.ndarray:
-    """Distances from the sums of their terms, which they overwrite."""
+    """Distances from the sums of their terms, which they overwrite.
+
+    A quotient is NaN if either of its sums overflowed.
+    """
     with np.errstate(all="ignore"):
         if divisors is not None:
+            if np.inf in (totals.max(), divisors.max()):
+                divisors[np.maximum(totals, divisors) == np.inf] = np.nan
             np.divide(totals, divisors, out=totals, where=totals != 0)
         elif terms.root:
             np.sqrt(np.maximum(totals, 0, out=totals), out=totals)
@@ -89,14 +94,20 @@ def sum_terms(rows: Rows, others: Rows, terms: Terms) -> np.ndarray:
         part = out[x_start : x_start + TILE_ROWS, y_start : y_start + TILE_OTHERS]
         _turn(y, columns := turned()[: y.size].reshape(width, -1))
 
-        def add_up(function: Callable[..., float], slot: int) -> np.ndarray:
+        def add_up(x: np.ndarray, function: Callable[..., float], slot: int) -> np.ndarray:
             totals = sums()[slot, : part.size].reshape(part.shape)
             with_term(_add_up, function)(x, columns, terms.norm, totals)
             return totals
 
-        divisors = None if terms.divisor is None else add_up(terms.divisor, 1)
+        def distances(x: np.ndarray) -> np.ndarray:
+            divisors = None if terms.divisor is None else add_up(x, terms.divisor, 1)
+            return finished(terms, add_up(x, terms.term, 0), divisors, width)
+
         with np.errstate(over="ignore"):
-            part[...] = finished(terms, add_up(terms.term, 0), divisors, width)
+            part[...] = distances(x)
+            if terms.divisor is not None and (overflowed := np.isnan(part)).any():
+                columns *= SHRINK
+                np.copyto(part, distances(x * SHRINK), where=overflowed)
 
     tiles = [(x, y) for x in range(0, count, TILE_ROWS) for y in range(0, length, TILE_OTHERS)]
     side_by_side(measure, tiles)

@@ -13,8 +13,10 @@ LARGEST_ORDER = 2.0**100
 def finished(
     sums: tl.tensor, divisors: tl.tensor, width: tl.tensor, MEAN: tl.constexpr, ROOT: tl.constexpr
 ) -> tl.tensor:
+    """A quotient is NaN if either of its sums overflowed."""
     if divisors is not None:
-        sums = tl.where(sums == 0, 0.0, quotient(sums, divisors))
+        quotients = tl.fma(tl.maximum(sums, divisors), 0.0, quotient(sums, divisors))
+        sums = tl.where(sums == 0, 0.0, quotients)
     if MEAN:
         sums = quotient(sums, tl.full(sums.shape, 0, sums.dtype) + width.to(sums.dtype))
     if ROOT:

@@ -25,12 +25,10 @@ TILE, STRETCH = tl.constexpr(256), tl.constexpr(2048)
 
 STEPS = tl.constexpr(2.0**55)
 """In a unit. A tally holds twice its steps, and is odd if it is not to be trusted."""
-HIGHEST_ORDER = tl.constexpr(6)
-"""A norm's tally can reach 2^p units, and int64 holds 128."""
 LEAST_FLOAT32, LEAST_FLOAT64 = tl.constexpr(2.0**-31), tl.constexpr(2.0**-20)
 """The smallest product, in units, that keeps 24 or 35 bits."""
-MOST_CANCELLED = tl.constexpr(8)
-"""A sum may be this many times smaller than its rows' own sums, which costs it three bits."""
+MOST_CANCELLED = tl.constexpr(sparse.MOST_CANCELLED)
+HIGHEST_ORDER = tl.constexpr(sparse.HIGHEST_ORDER)
 
 
 @triton.jit

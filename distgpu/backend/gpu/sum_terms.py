@@ -7,6 +7,7 @@ import cupy as cp
 import triton
 import triton.language as tl
 
+from distgpu.backend import metrics
 from distgpu.backend.gpu.arithmetic import as_bits, from_bits, jitted, positive_power, share_power
 from distgpu.backend.gpu.device import current_card
 from distgpu.backend.gpu.ending import LARGEST_ORDER, finished
@@ -23,6 +24,7 @@ THREADS = tl.constexpr(256)
 RUN = tl.constexpr(16)
 """So many terms are added plainly, and the sums of such runs with compensation."""
 TURNED_COLUMNS = tl.constexpr(32)
+SHRINK = tl.constexpr(metrics.SHRINK)
 
 
 @dataclass(frozen=True)
@@ -76,16 +78,17 @@ def _add_up(
     inverses: tl.tensor,
     order: tl.tensor,
     TERM: tl.constexpr,
-    PATCH: tl.constexpr,
+    UNROLLED: tl.constexpr,
     ROOT: tl.constexpr,
+    SCALE: tl.constexpr = None,
 ) -> tl.tensor:
     """With `inverses`, each term is first scaled by those and raised to the `order`."""
     totals, run = zeros, zeros
     for first in range(0, width, RUN):
-        for column in tl.range(
-            first, tl.minimum(width, first + RUN), loop_unroll_factor=PATCH.unrolled
-        ):
+        for column in tl.range(first, tl.minimum(width, first + RUN), loop_unroll_factor=UNROLLED):
             x_values, y_values = _pair(x, y, column)
+            if SCALE is not None:
+                x_values, y_values = x_values * SCALE, y_values * SCALE
             terms = TERM(x_values, y_values)
             if ROOT:  # which would magnify what a card's division leaves of equal values' term
                 terms = tl.where(x_values == y_values, 0.0, terms)
@@ -137,17 +140,23 @@ def _sum_terms(
             result = tl.maximum(result, TERM(x_values, y_values))
         if order is not None:
             # Powers are taken of shares of the largest term, so that none over- or underflows.
-            p, inverses = from_bits(order, REAL), 1 / result
-            totals = _add_up(x, y, width, zeros, inverses, p, TERM, PATCH, False)
-            half = positive_power(tl.maximum(totals, 1.0), 0.5 / p)
-            is_scaled = (inverses > 0) & (inverses < INFINITY)
-            result = tl.where(is_scaled, result * half * half, result)
+            # A subnormal one may have no inverse, so the least normal number stands in for it.
+            least = tl.full((1,), 2.0**-1022 if tl.float64 == REAL else 2.0**-126, REAL)
+            p, inverses = from_bits(order, REAL), 1 / tl.maximum(result, least)
+            totals = _add_up(x, y, width, zeros, inverses, p, TERM, PATCH.unrolled, False)
+            half = positive_power(totals, 0.5 / p)
+            norms = tl.where(result < least, least, result) * half * half
+            result = tl.where(norms > result, norms, result)
     else:
-        result = _add_up(x, y, width, zeros, None, None, TERM, PATCH, ROOT)
+        result = _add_up(x, y, width, zeros, None, None, TERM, PATCH.unrolled, ROOT)
     divisors = None
     if DIVISOR is not None:
-        divisors = _add_up(x, y, width, zeros, None, None, DIVISOR, PATCH, False)
+        divisors = _add_up(x, y, width, zeros, None, None, DIVISOR, PATCH.unrolled, False)
     result = finished(result, divisors, width, MEAN, ROOT)
+    if DIVISOR is not None and tl.max((result != result).to(tl.int32)) > 0:
+        sums = _add_up(x, y, width, zeros, None, None, TERM, 1, ROOT, SHRINK)
+        divisors = _add_up(x, y, width, zeros, None, None, DIVISOR, 1, False, SHRINK)
+        result = tl.where(result != result, finished(sums, divisors, width, MEAN, ROOT), result)
     x_ids, y_ids = x_first + i, y_first + j
     tl.store(out + x_ids * length + y_ids, result, (x_ids < count) & (y_ids < length))
 
