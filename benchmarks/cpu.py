@@ -10,9 +10,11 @@ import dask.config
 import faiss
 import numpy as np
 from dask.system import CPU_COUNT
+from scipy import sparse
 from scipy.spatial.distance import cdist
 from scipy.special import rel_entr
 from sklearn import metrics
+from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
 import distgpu
@@ -23,6 +25,7 @@ ROUNDS = 20
 MOST_INERTIA_A_ROW = 1.320e6
 PRODUCT_ROWS, TERM_ROWS = 4000, 500
 MINKOWSKI_ORDER = 3
+SPARSE_SHAPE, SPARSE_DENSITY, SPARSE_QUERIES = (20_000, 100_000), 3e-4, 1000
 
 
 def our_kmeans(rows: np.ndarray, first: np.ndarray) -> float:
@@ -140,6 +143,26 @@ def compare_matrices(rows: np.ndarray, repeats: int) -> None:
         )
 
 
+def compare_sparse(repeats: int) -> None:
+    """Every pair shares a column of ones, as documents share their commonest words."""
+    words = sparse.random_array(SPARSE_SHAPE, density=SPARSE_DENSITY, dtype=np.float32, rng=0)
+    rows = sparse.hstack([words, np.ones((SPARSE_SHAPE[0], 1), np.float32)], format="csr")
+    pairs = {
+        "linear": (distgpu.pairwise_kernels, metrics.pairwise_kernels),
+        "euclidean": (distgpu.pairwise_distances, metrics.pairwise_distances),
+        "cosine knn, k = 10": (
+            partial(distgpu.knn, k=10, metric="cosine"),
+            lambda x, y: NearestNeighbors(n_neighbors=10, metric="cosine").fit(y).kneighbors(x),
+        ),
+    }
+    print("\n| Sparse | distgpu | scikit-learn | Speed-up |")
+    print("|---|---|---|---|")
+    for name, pair in pairs.items():
+        pair[0](rows[:9], rows[:99])  # compiles the loops
+        ours, theirs = (best_of(repeats, call, rows[:SPARSE_QUERIES], rows)[0] for call in pair)
+        print(f"| {name} | {ours:.3f} s | {theirs:.3f} s | {theirs / ours:.1f} |", flush=True)
+
+
 def show_quality(rows: np.ndarray) -> None:
     print(f"\nInertia a row with k = 100 and the defaults, at most {MOST_INERTIA_A_ROW:,.0f}:")
     for seed in range(5):
@@ -158,6 +181,7 @@ def main() -> None:
         compare(rows, options.repeats)
         compare_knn(rows, options.repeats)
         compare_matrices(rows, options.repeats)
+        compare_sparse(options.repeats)
         show_quality(rows)
 
 

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from distgpu import pairwise_distances, pairwise_kernels
+from distgpu.backend.cpu import sparse as cpu_sparse
 from distgpu.backend.metrics import DISTANCES
 from tests.matrix_oracles import DISTRIBUTIONS, assert_true_distances, true_distances
 from tests.test_sparse_knn import knn
@@ -58,15 +59,16 @@ def test_rows_at_every_nearness_keep_their_digits(both, metric, dtype):
     steps = random.standard_normal((30, 12)) * np.geomspace(1e-7, 10, 30)[:, None]
     centre = random.standard_normal((1, 12))
     rows, centre = (centre + steps).astype(dtype), centre.astype(dtype)
-    _, found = both(pairwise_distances, sparse.csr_array(centre), rows, metric)
-    assert_allclose(found, true_distances(centre, rows, metric), 3e-6 if dtype == "f4" else 1e-14)
+    bound = 3e-6 if dtype == "f4" else 1e-14
+    for found in both(pairwise_distances, sparse.csr_array(centre), rows, metric):
+        assert_allclose(found, true_distances(centre, rows, metric), bound)
 
 
 @pytest.mark.parametrize("p", [0.5, 1.5, 6, 40, np.inf])
 def test_orders_that_are_tallied_and_that_are_not(both, p):
     rows = np.concatenate([ROWS, -ROWS[:1], ROWS[:1] + ROWS[3]])
-    _, found = both(pairwise_distances, sparse.csr_array(rows), metric="minkowski", p=p)
-    assert_true_distances(found, rows, rows, "minkowski", p)
+    for found in both(pairwise_distances, sparse.csr_array(rows), metric="minkowski", p=p):
+        assert_true_distances(found, rows, rows, "minkowski", p)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -93,10 +95,32 @@ def test_full_columns_and_an_entry_that_depends_on_its_pair_alone(both, metric):
     """A row's postings outlast a share of the work, and its entries a stretch of the matrix."""
     random = np.random.default_rng(0)
     rows = random.random((2100, 4), np.float32) * (random.random((2100, 4)) < [1, 0.5, 0.1, 0.01])
-    _, found = both(pairwise_distances, sparse.csr_array(rows[:2]), rows, metric)
-    assert_true_distances(found, rows[:2], rows, metric)
-    _, part = both(pairwise_distances, sparse.csr_array(rows[1:2]), rows[-20:], metric)
-    assert_array_equal(part, found[1:, -20:])
+    wholes = both(pairwise_distances, sparse.csr_array(rows[:2]), rows, metric)
+    parts = both(pairwise_distances, sparse.csr_array(rows[1:2]), rows[-20:], metric)
+    for found, part in zip(wholes, parts, strict=True):
+        assert_true_distances(found, rows[:2], rows, metric)
+        assert_array_equal(part, found[1:, -20:])
+
+
+def test_the_cpu_merges_only_the_pairs_that_cancel(both, monkeypatch):
+    monkeypatch.setattr(cpu_sparse, "TILE_PAIRS", 4)
+    rows, merged, with_term = (
+        np.float32([[1, 2, 0], [1, 0, 3], [1, 2, 0]]),
+        [],
+        cpu_sparse.with_term,
+    )
+
+    def watching(loop, function):
+        def merge(x, y, x_ids, y_ids, norm, width, run):
+            if width:
+                merged.extend(zip(x_ids, y_ids, strict=True))
+            return with_term(loop, function)(x, y, x_ids, y_ids, norm, width, run)
+
+        return merge if loop is cpu_sparse._merge else with_term(loop, function)
+
+    monkeypatch.setattr(cpu_sparse, "with_term", watching)
+    assert_allclose(*both(pairwise_distances, sparse.csr_array(rows)), rtol=1e-6)
+    assert sorted(merged) == [(0, 0), (0, 2), (1, 1), (2, 0), (2, 2)]
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "correlation", "kl_divergence"])
