@@ -73,7 +73,7 @@ def _merge(
         for takes_powers in range(1 if norm == 1 or norm == np.inf else 2):
             i = x_run = x_starts[x_id]
             j = y_run = y_starts[y_id]
-            while (i < x_stop or j < y_stop) and total < np.inf:
+            while i < x_stop or j < y_stop:
                 a = x_columns[i] if i < x_stop else PAST_THE_END
                 b = y_columns[j] if j < y_stop else PAST_THE_END
                 x_run, y_run = x_run + run * (i > x_run), y_run + run * (j > y_run)
