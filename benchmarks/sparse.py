@@ -22,7 +22,6 @@ class Case(NamedTuple):
     metric: str
     d: int = 16_384
     kind: str = "random columns"
-    target_ms: float | None = None
 
     def __str__(self) -> str:
         return f"{self.metric}, {ROWS:,} x {ROWS:,}, d = {self.d:,}, {self.kind}"
@@ -30,7 +29,7 @@ class Case(NamedTuple):
 
 VARIED = ("jensenshannon", "euclidean", "cosine", "inner_product", "chebyshev", "kl_divergence")
 CASES = [
-    Case("jensenshannon", target_ms=8),
+    Case("jensenshannon"),
     *(Case(name) for name in DISTANCES if name != "jensenshannon"),
     *(Case(name, kind="Zipf columns") for name in VARIED),
     *(Case(name, 1_000_000) for name in VARIED[:2]),
@@ -57,7 +56,7 @@ def measure(case: Case) -> None:
     X = rows_for(case)
     on_device = cupyx.scipy.sparse.csr_matrix(X)
     seconds, matrix = best_time(
-        partial(distgpu.pairwise_distances, on_device, None, case.metric, ORDER)
+        partial(distgpu.pairwise_distances, on_device, None, case.metric, ORDER), 10
     )
     others = X[: CHECKED_VALUES // case.d].toarray()
     expected = true_distances(others[:CHECKED_ROWS], others, case.metric, ORDER)
@@ -65,13 +64,12 @@ def measure(case: Case) -> None:
     with np.errstate(invalid="ignore"):
         errors = np.where(found == expected, 0, abs(found - expected))
     worst = errors.max() / max(abs(expected[np.isfinite(expected)]).max(), np.finfo(float).tiny)
-    writing, _ = best_time(partial(matrix.fill, 1))
-    target = milliseconds(case.target_ms / 1e3) if case.target_ms else ""
-    row(case, milliseconds(seconds), target, milliseconds(writing), f"{worst:.1e}")
+    writing, _ = best_time(partial(matrix.fill, 1), 5)
+    row(case, milliseconds(seconds), milliseconds(writing), f"{worst:.1e}")
 
 
 def main() -> None:
-    header("Matrix", "Time", "Target", "Writing alone", "Largest error over largest entry")
+    header("Matrix", "Time", "Writing alone", "Largest error over largest entry")
     for case in chosen(__doc__, CASES):
         measure(case)
 

@@ -46,7 +46,7 @@ def gram_kernel_for(
     numbers = gamma, _number("coef0", coef0), _number("degree", degree, least=0)
     if function is None:
         return Distance(measure), None
-    if stored and precision_for(*stored) == FLOAT32:
+    if precision_for(*stored) == FLOAT32:
         for name, number in zip(Finish._fields[1:], numbers, strict=True):
             _require_float32_size(name, number)
     return Distance(measure), Finish(function, *numbers)

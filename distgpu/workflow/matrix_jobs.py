@@ -20,7 +20,9 @@ def kernels_job(
     data: Any, Y: Any, metric: str, gamma: float | None, degree: float, coef0: float
 ) -> Job:
     rows, others = sides(data, Y, "data")
-    distance, _ = gram_kernel_for(metric, rows.shape[1], gamma, degree, coef0)
+    distance, _ = gram_kernel_for(
+        metric, rows.shape[1], gamma, degree, coef0, rows.dtype, others.dtype
+    )
     return matrix_job(rows, others, distance)
 
 

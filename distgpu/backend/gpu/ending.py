@@ -1,9 +1,9 @@
-"""What turns a pair's sum of terms into its distance, for dense and sparse rows alike."""
+"""What turns a pair's sum into its entry, for dense and sparse rows alike."""
 
 import triton
 import triton.language as tl
 
-from distgpu.backend.gpu.arithmetic import quotient, square_root
+from distgpu.backend.gpu.arithmetic import from_bits, quotient, square_root
 
 LARGEST_ORDER = 2.0**100
 """A higher one gives the same distances, and may not fit in float32."""
@@ -22,3 +22,13 @@ def finished(
     if ROOT:
         sums = square_root(tl.maximum(sums, 0.0))
     return sums
+
+
+@triton.jit
+def as_kernel(values: tl.tensor, numbers: tl.tuple, FINISH: tl.constexpr) -> tl.tensor:
+    """A Gram kernel's entries, if there is one. `numbers` are the bits of its parameters."""
+    REAL: tl.constexpr = values.dtype
+    if FINISH is not None:
+        gamma, coef0 = from_bits(numbers[0], REAL), from_bits(numbers[1], REAL)
+        values = FINISH(values, gamma, coef0, from_bits(numbers[2], REAL))
+    return values

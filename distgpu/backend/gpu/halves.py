@@ -123,6 +123,9 @@ def _stage_tile(
         if not PRODUCT:
             hashes += tl.sum(mixed(loaded.to(FORM.bits, bitcast=True), columns[None, :]), 1)
         places = staged + slots[:, None] * (TILES.parts * TILES.width) + columns[None, :]
+        if TILES.is_turned:
+            places = (slots // TILES.rows)[:, None] * TILES.width + columns[None, :]
+            places = staged + places * TILES.rows + slots[:, None] % TILES.rows
         inside = columns[None, :] < TILES.width
         if TILES.parts == 2:
             scaled = tile * scales[:, None]

@@ -22,6 +22,8 @@ class MatrixTiles:
     """Tiles of the others that one program meets. With more than one, it holds its rows."""
     parts: int = 2
     """A row is staged as two float16 halves, or whole."""
+    is_turned: bool = False
+    """Whether a tile is staged column by column, to be summed without tensor cores."""
     has_both_lows: bool = False
     """Whether the product of the two low halves is added too."""
     width: int = 0
@@ -45,9 +47,10 @@ _HOPPER = {
 }
 _SAFE = {None: MatrixTiles(128, 64, depth=32, warps=8, stages=3)}
 _WHOLE = MatrixTiles(64, 64, depth=16, warps=4, stages=2, parts=1)
+_TURNED = replace(_WHOLE, stages=1, steps=8, is_turned=True)
 EXACTING_DEPTH = 32
 """For inner products and cosines, whose bounds leave less room for truncation."""
-WHOLE_WIDTH, SHORT_WIDTH, SHORT_DEPTH = 24, 48, 16
+PLAIN_WIDTH, SHORT_WIDTH, SHORT_DEPTH = 24, 48, 16
 """A short plain product loses so little that halves match it only with all four of their products
 in short runs, and a shorter one not at all."""
 
@@ -59,8 +62,10 @@ DEEPEST, FEWEST_OTHERS = max(tiles.depth for tiles in _ALL), min(tiles.others fo
 def matrix_tiles(
     architecture: int, width: int, metric: Metric, precision: Precision
 ) -> MatrixTiles:
-    if precision != FLOAT32 or (metric.product and width <= WHOLE_WIDTH):
+    if precision != FLOAT32:
         tiles = _WHOLE
+    elif metric.product and width <= PLAIN_WIDTH:
+        tiles = _TURNED
     else:
         table = _HOPPER if architecture == HOPPER else _SAFE
         tiles = next(tiles for most, tiles in table.items() if most is None or width <= most)

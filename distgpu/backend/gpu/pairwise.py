@@ -5,8 +5,9 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from distgpu.backend.gpu.arithmetic import as_bits, from_bits, jitted
+from distgpu.backend.gpu.arithmetic import as_bits, jitted
 from distgpu.backend.gpu.device import current_card
+from distgpu.backend.gpu.ending import as_kernel
 from distgpu.backend.gpu.halves import gain_of, inverse_power, stage
 from distgpu.backend.gpu.launch import Kernel, ceil_div, warp_programs
 from distgpu.backend.gpu.lines import as_lines, dealt, line_places, store_lines
@@ -14,7 +15,7 @@ from distgpu.backend.gpu.matrix_tiles import matrix_tiles
 from distgpu.backend.gpu.reference import reference
 from distgpu.backend.gpu.rows import append, form_of
 from distgpu.backend.gpu.sketch import UNPROVEN, find_frame, new_counters, require_finite
-from distgpu.backend.gpu.split_product import hold_runs, products, tile_at
+from distgpu.backend.gpu.split_product import hold_runs, plain_products, products, tile_at
 from distgpu.backend.gpu.transfer import moment
 from distgpu.backend.metrics import Finish, Metric
 from distgpu.backend.precision import FLOAT64
@@ -40,18 +41,6 @@ def _locate(
     height = tl.minimum(down - first, BAND).to(tl.int32)
     x_tile, y_tile = first + place % height, place // height
     return x_tile.to(tl.int64) * TILES.rows, y_tile.to(tl.int64) * TILES.strip
-
-
-@triton.jit
-def _finished(
-    values: tl.tensor, gamma: tl.tensor, coef0: tl.tensor, degree: tl.tensor, FINISH: tl.constexpr
-) -> tl.tensor:
-    REAL: tl.constexpr = values.dtype
-    if FINISH is not None:
-        values = FINISH(
-            values, from_bits(gamma, REAL), from_bits(coef0, REAL), from_bits(degree, REAL)
-        )
-    return values
 
 
 @Kernel
@@ -83,7 +72,7 @@ def _multiply(
     y_slot = y_start // TILES.others * TILES.others + y_first  # known to be aligned, like that
     x = tile_at(staged, x_first, tl.arange(0, TILES.rows), TILES)
     y = tile_at(staged, y_slot, dealt(TILES), TILES)
-    held = hold_runs(x, TILES) if TILES.steps > 1 else x
+    held = hold_runs(x, TILES) if TILES.steps > 1 and not TILES.is_turned else x
     x_sizes, x_undo = tl.load(all_sizes + x_first + i), tl.load(all_undo + x_first + i)
     corner, height = (
         x_first * length + y_first,
@@ -96,8 +85,12 @@ def _multiply(
         undo = inverse_power(gain_of(frame))
 
     for first in range(0, left if TILES.steps > 1 else 1, TILES.others):
-        values = products(held, y + first * (TILES.parts * TILES.width), FORM.real, TILES)
-        values = as_lines(values, TILES)
+        if TILES.is_turned:
+            x_tile, y_tile = staged + x_first * TILES.width, staged + (y_slot + first) * TILES.width
+            values = plain_products(x_tile + i, y_tile + j, FORM, TILES)
+        else:
+            values = products(held, y + first * (TILES.parts * TILES.width), FORM.real, TILES)
+            values = as_lines(values, TILES)
         sizes = x_sizes + tl.load(all_sizes + y_slot + first + j)
         is_sure = ~(tl.abs(values) < sizes)
         if TILES.parts == 2:
@@ -114,7 +107,7 @@ def _multiply(
         # Without a sign they are the largest, which takes the fewest instructions to find.
         unsigned = tl.max(bits.to(UNSIGNED, bitcast=True), 1, keep_dims=True)
         highest = tl.maximum(highest, tl.max(unsigned, 3, keep_dims=True))
-        values = _finished(bits.to(FORM.real, bitcast=True), gamma, coef0, degree, FINISH)
+        values = as_kernel(bits.to(FORM.real, bitcast=True), (gamma, coef0, degree), FINISH)
         store_lines(out + corner + first, values, length, height, left - first, TILES)
 
     has_unsure = (i < height) & (highest.to(FORM.bits, bitcast=True) == UNSURE)
@@ -157,7 +150,7 @@ def _mend(
             is_copy = is_unsure & (
                 tl.load(hashes + y_start + first + places, is_unsure) == tl.load(hashes + row)
             )
-            zeros = _finished(tl.full((MENDED,), 0, FORM.real), gamma, coef0, degree, FINISH)
+            zeros = as_kernel(tl.full((MENDED,), 0, FORM.real), (gamma, coef0, degree), FINISH)
             tl.store(pointers, zeros, is_copy)
             is_unsure &= ~is_copy
         marks = is_unsure.to(tl.int32)
@@ -168,7 +161,7 @@ def _mend(
             y_ids = first + tl.sum(is_before.to(tl.int32), 1)
             x_ids = tl.full((BATCH,), 0, tl.int64) + row
             values = reference(x, x_units, x_ids, y, y_units, y_ids, FORM, METRIC)
-            values = _finished(values, gamma, coef0, degree, FINISH)
+            values = as_kernel(values, (gamma, coef0, degree), FINISH)
             tl.store(out + row * length + y_ids, values, wanted < total)
 
 
@@ -191,7 +184,7 @@ def pairwise(rows: Rows, others: Rows, metric: Metric, finish: Finish | None) ->
 
     across = ceil_div(length, tiles.strip)
     out, strips = cp.empty((count, length), precision.dtype), cp.empty(count * across, np.int64)
-    numbers = [as_bits(number, precision) for number in finish[1:]] if finish else [None] * 3
+    numbers = [as_bits(number, precision) for number in finish[1:]] if finish else [0] * 3
     constants = {"FORM": form, "METRIC": metric, "FINISH": finish and jitted(finish.function)}
     _multiply(
         ceil_div(count, tiles.rows) * across,

@@ -14,7 +14,7 @@ from distgpu.backend.gpu.arithmetic import (
     quotient,
     square_root,
 )
-from distgpu.backend.gpu.ending import LARGEST_ORDER, finished
+from distgpu.backend.gpu.ending import LARGEST_ORDER, as_kernel, finished
 from distgpu.backend.gpu.rows import INFINITY
 from distgpu.backend.metrics import Finish, Terms
 from distgpu.backend.precision import Precision
@@ -86,12 +86,7 @@ def entries(
     FINISH: tl.constexpr,
 ) -> tl.tensor:
     """What the matrix holds for these sums."""
-    REAL: tl.constexpr = sums.dtype
-    result = finished(sums, divisors, width, MEAN, ROOT)
-    if FINISH is not None:
-        gamma, coef0 = from_bits(numbers[0], REAL), from_bits(numbers[1], REAL)
-        result = FINISH(result, gamma, coef0, from_bits(numbers[2], REAL))
-    return result
+    return as_kernel(finished(sums, divisors, width, MEAN, ROOT), numbers, FINISH)
 
 
 @triton.jit

@@ -62,3 +62,14 @@ def products(x: tl.tensor, y: tl.tensor, REAL: tl.constexpr, TILES: tl.constexpr
                 sums = totals + run
                 totals, carries = sums, run - (sums - totals)
     return totals
+
+
+@triton.jit
+def plain_products(
+    x: tl.tensor, y: tl.tensor, FORM: tl.constexpr, TILES: tl.constexpr
+) -> tl.tensor:
+    """From pointers to the first column of two turned tiles, which broadcast against each other."""
+    totals = tl.load(x) * tl.load(y)
+    for column in tl.range(1, FORM.width, loop_unroll_factor=4):
+        totals = tl.fma(tl.load(x + column * TILES.rows), tl.load(y + column * TILES.rows), totals)
+    return totals
