@@ -21,7 +21,7 @@ import distgpu
 from distgpu.backend.metrics import DISTANCES, GRAM_KERNELS, Terms, View
 from workflows.prepare_data import load_fashion_mnist
 
-ROUNDS = 20
+ROUNDS, GRAPH_K = 20, 15
 MOST_INERTIA_A_ROW = 1.320e6
 PRODUCT_ROWS, TERM_ROWS = 4000, 500
 MINKOWSKI_ORDER = 3
@@ -163,6 +163,21 @@ def compare_sparse(repeats: int) -> None:
         print(f"| {name} | {ours:.3f} s | {theirs:.3f} s | {theirs / ours:.1f} |", flush=True)
 
 
+def show_graphs(rows: np.ndarray) -> None:
+    print(f"\n| Graph, k = {GRAPH_K} | Time | Rounds | Its own recall | Recall of all the rows |")
+    print("|---|---|---|---|---|")
+    distgpu.knn_graph(rows[:5000], GRAPH_K, method="nn_descent")  # compiles the loops
+    runs = [
+        best_of(1, distgpu.knn_graph, rows, GRAPH_K, "euclidean", way)
+        for way in ("exact", "nn_descent")
+    ]
+    for seconds, graph in runs:
+        recall = (graph.distances <= runs[0][1].distances[:, -1:]).mean()
+        print(
+            f"| {graph.method} | {seconds:.1f} s | {graph.n_iter} | {graph.recall:.4f} | {recall:.4f} |"
+        )
+
+
 def show_quality(rows: np.ndarray) -> None:
     print(f"\nInertia a row with k = 100 and the defaults, at most {MOST_INERTIA_A_ROW:,.0f}:")
     for seed in range(5):
@@ -182,6 +197,7 @@ def main() -> None:
         compare_knn(rows, options.repeats)
         compare_matrices(rows, options.repeats)
         compare_sparse(options.repeats)
+        show_graphs(rows)
         show_quality(rows)
 
 

@@ -39,6 +39,7 @@ CASES = [
     Case("euclidean", 16_384, 128, "float64"),
     Case("euclidean", 10_000, 784, "Fashion-MNIST"),
     Case("euclidean", 16_383, 3),
+    Case("linear", 16_384, 20),
     Case("euclidean", 5_003, 301),
     Case("euclidean", 100, 20),
     Case("inner_product", 16_384, 768),
@@ -83,7 +84,7 @@ def measure(case: Case) -> None:
     finite = np.isfinite(expected)
     errors = abs(matrix[:CHECKED_ROWS].get()[finite] - expected[finite])
     worst = errors.max(initial=0) / abs(expected[finite]).max(initial=np.finfo(float).tiny)
-    times = map(milliseconds, (alone, seconds, best_time(partial(matrix.fill, 1), 5)[0]))
+    times = map(milliseconds, (alone, seconds, best_time(partial(matrix.fill, 0), 5)[0]))
     row(case, *times, peer(X, Y, case.metric), f"{worst:.1e}")
 
 

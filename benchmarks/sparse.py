@@ -64,7 +64,7 @@ def measure(case: Case) -> None:
     with np.errstate(invalid="ignore"):
         errors = np.where(found == expected, 0, abs(found - expected))
     worst = errors.max() / max(abs(expected[np.isfinite(expected)]).max(), np.finfo(float).tiny)
-    writing, _ = best_time(partial(matrix.fill, 1), 5)
+    writing, _ = best_time(partial(matrix.fill, 0), 5)
     row(case, milliseconds(seconds), milliseconds(writing), f"{worst:.1e}")
 
 

@@ -20,7 +20,7 @@ from distgpu.distances.scan import Task, scan
 from distgpu.distances.sparse import sparse_knn
 from distgpu.runtime.batches import BatchedJob, reading_bytes
 from distgpu.runtime.block import Block
-from distgpu.runtime.inputs import Input, Origin, require_same_width
+from distgpu.runtime.inputs import Home, Input, Origin, require_same_width
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.jobs import checkpoint_for, map_rows, map_rows_lazily
 from distgpu.runtime.output import Path, StorageOptions, check_output, require_outside
@@ -140,7 +140,8 @@ def knn_job(queries: Input, data: Input, k: int, metric: str, p: float) -> tuple
     task = Task(Search(distance.measure, int(k), precision, int(room)), distance.view)
     merging_bytes, sendable = 2 * PAIR_BYTES * int(k), min(MODEL_BYTES, share)
 
-    if length < count and length * row_bytes <= sendable:
+    is_here = queries.home is data.home is Home.DEVICE
+    if (length < count or is_here) and length * row_bytes <= sendable:
         copies = 2 + math.ceil(merging_bytes / (width * precision.dtype.itemsize))
         work = Work(length, _result_types(task), length * row_bytes, row_copies=copies)
         return _job(task, queries, work), task

@@ -46,8 +46,11 @@ class Builder:
         descend(self._book, homes, state.rounds)
         after = self._measured(state._replace(rounds=state.rounds + 1))
         report(Advanced(f"NN-descent, recall {after.recall:.4f}", after.rounds))
+        if after.done:
+            # A round samples only some of a list. All of it is to have had its turn.
+            return after._replace(done=after.rounds * SAMPLED >= self._book.length)
         has_stalled = 1 - after.recall >= STALLED * (1 - state.recall)
-        return after._replace(overlap=0) if has_stalled and not after.done else after
+        return after._replace(overlap=0) if has_stalled else after
 
     def _measured(self, state: Progress) -> Progress:
         """A neighbour counts if it is as near as the true k-th, so ties are no misses."""

@@ -1,7 +1,8 @@
 """Find each row's most similar earlier row, in cells that overlap enough for the recall.
 
 A sample chooses the first cells. It may hold few duplicates, so those that the cells find are then
-held against other cells: the share that these would part tells how many were missed.
+held against other cells: the share that these would part tells how many were missed. Exact copies
+always meet, so they are left out of the count, where many would hide the misses among the rest.
 """
 
 import math
@@ -77,8 +78,9 @@ class Finder:
         """The sample's duplicates, and if they are few, the rows that come nearest to being one."""
         rows, (costs, ids) = Audit.of(self._book)
         cosines = 1 - costs[:, 0].astype(float)
-        count = max(telling_rows(self._book.goal.recall), (cosines >= self._threshold).sum())
-        order = np.argsort(-cosines, kind="stable")[: min(count, np.isfinite(cosines).sum())]
+        merits = np.where(cosines < 1, cosines, -2)
+        count = max(telling_rows(self._book.goal.recall), (merits >= self._threshold).sum())
+        order = np.argsort(-merits, kind="stable")[: min(count, np.isfinite(cosines).sum())]
         return _Pairs(rows[order], ids[order, 0], cosines[order])
 
     def _batches(self) -> Iterator[range]:
@@ -89,7 +91,8 @@ class Finder:
         book, xp, peers = self._book, self._book.backend.xp, self._book.table.peers
 
         def duplicates(own: range) -> tuple[Array, Array]:
-            is_one = book.costs.read(own)[:, 0] <= 1 - self._threshold
+            costs = book.costs.read(own)[:, 0]
+            is_one = (costs > 0) & (costs <= 1 - self._threshold)
             return is_one, is_one & (book.entries.read(own)[:, 0] & 1 == 1)
 
         own_counts = [[int(flags.sum()) for flags in duplicates(own)] for own in self._batches()]

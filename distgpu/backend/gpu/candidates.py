@@ -47,6 +47,7 @@ def _narrow(
     capacity: tl.tensor,
     lists: tl.tensor,
     k: tl.tensor,
+    stride: tl.tensor,
     FORM: tl.constexpr,
     PRODUCT: tl.constexpr,
     CREW: tl.constexpr,
@@ -63,7 +64,8 @@ def _narrow(
     used = tl.max(lasts)
     used = tl.where(used > capacity, 0, used)
 
-    for first in range(0, used, CREW.chunk):
+    bounded = tl.where(stride > 1, used, 0)  # a sample of all the others leaves nothing to gain
+    for first in range(0, bounded, CREW.chunk):
         best, marks, firsts = read_notes(notes, ends, first + chunk, lists, used)
         errors = tl.where(marks != 0, 0.0, INFINITY)
         while tl.max(marks) != 0:  # any of them may be the best
@@ -75,7 +77,7 @@ def _narrow(
             marks = left
         tl.store(costs + first + chunk, errors - best, first + chunk < used)
     tl.debug_barrier()
-    threshold = kth_threshold(costs, used, k, edge, FORM, PRODUCT, CREW.chunk)
+    threshold = kth_threshold(costs, bounded, k, edge, FORM, PRODUCT, CREW.chunk)
 
     count = 0 * used
     for first in range(0, used, CREW.chunk):
@@ -117,9 +119,9 @@ def _measure_candidates(
         places = first + tl.arange(0, BATCH)
         y_ids = tl.load(ids + row * capacity + tl.minimum(places, count - 1)).to(tl.int64)
         values = reference(x, x_units, x_ids, y, y_units, y_ids, FORM, METRIC)
-        tl.store(
-            costs + row * capacity + places, -values if METRIC.product else values, places < count
-        )
+        if METRIC.product:
+            values = tl.where(values == values, -values, INFINITY)
+        tl.store(costs + row * capacity + places, values, places < count)
 
 
 def narrow(
@@ -129,11 +131,11 @@ def narrow(
     counts: Array,
     counters: Array,
     k: int,
-    expected: int,
+    stride: int,
     form: Form,
     metric: Metric,
 ) -> Candidates:
-    (count, capacity), crew = notes.notes.shape, crew_for(expected)
+    (count, capacity), crew = notes.notes.shape, crew_for(k * stride)
     found = Candidates(
         cp.empty((count, capacity), form.precision.dtype),
         cp.empty((count, capacity), np.int32),
@@ -141,7 +143,7 @@ def narrow(
     )
     _narrow(
         count,
-        *(*found, counters, *notes, x.edges, y.edges, capacity, notes.ends.shape[1], k),
+        *(*found, counters, *notes, x.edges, y.edges, capacity, notes.ends.shape[1], k, stride),
         FORM=form,
         PRODUCT=metric.product,
         CREW=crew,

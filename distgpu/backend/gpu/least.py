@@ -70,7 +70,8 @@ def _choose(
     count, k, most = count.to(tl.int32), k.to(tl.int32), most.to(tl.int32)
 
     sampled = tl.minimum(count, tl.maximum(count // SAMPLED_SHARE, 4 * most))
-    count = _trim(costs, ids if NUMBERED else None, ids, count, sampled, k, most, CREW.chunk)
+    if not NUMBERED or count > most:
+        count = _trim(costs, ids if NUMBERED else None, ids, count, sampled, k, most, CREW.chunk)
     if count > most:
         count = _trim(costs, ids, ids, count, count, k, most, CREW.chunk)
 
@@ -109,7 +110,7 @@ def _launch(
 
 
 def choose(best: Neighbours, costs: Array, ids: Array, counts: Array) -> None:
-    """Fill `best` from each row's first so many costs and ids, which are overwritten."""
+    """Fill `best` from each row's first so many ids and costs, never NaN. They are overwritten."""
     _launch(best, costs, ids, counts, 4 * best.ids.shape[1])
 
 

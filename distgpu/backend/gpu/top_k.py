@@ -138,7 +138,7 @@ def _sift_all(question: _Question, tiles: Tiles, cut: _Cut) -> _Found:
         some, part = Sketch(x.values[own], x.edges[own], own.stop - start), question.of(own)
         set_thresholds(some, y, part.limits, k, cut.stride, cut.spans, tiles, form, metric)
         notes = sift(some, y, part.limits, cut.spans, cut.capacity, tiles)
-        candidates = narrow(notes, some, y, counts[own], counters, k, k * cut.stride, form, metric)
+        candidates = narrow(notes, some, y, counts[own], counters, k, cut.stride, form, metric)
         measure(candidates, part.rows, others, metric)
         choose(best.take(own), *candidates)
         del notes, candidates
