@@ -81,6 +81,21 @@ def test_rows_with_no_direction(backend):
     assert pairwise_distances(rows, metric="correlation")[2:, 2:].tolist() == [[1, 1], [1, 0]]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_correlation_between_sparse_and_dense_rows(backend, dtype):
+    random, lengths = np.random.default_rng(0), np.array([1, 8, 8, 9, 40, 64, 0, 64])
+    rows = random.random((8, 64)) + 100
+    rows *= random.permuted(np.arange(64) < lengths[:, None], axis=1)
+    rows[-1] = 3
+    rows = np.concatenate([rows, -rows, rows * 3]).astype(dtype)
+    given = sparse.csr_array(rows)
+    found = pairwise_distances(given[:16], given, "correlation")
+    assert_true_distances(found, rows[:16], rows, "correlation")
+    assert found.min() == 0
+    assert not np.diag(found)[:6].any()
+    assert_array_equal(pairwise_distances(given[:3], given[8:11], "correlation"), found[:3, 8:11])
+
+
 @pytest.mark.parametrize("metric", sorted(set(DISTANCES) - set(DISTRIBUTIONS)))
 def test_a_matrix_with_no_values(backend, metric):
     empty = sparse.csr_array((2, 300), dtype=np.float32)

@@ -42,6 +42,8 @@ class SparseRows:
     """Bounds on the rows' lengths, which the host knows without waiting for the device."""
     fills: Array | None = None
     """Each row's value in its other columns, if that is not 0."""
+    means: Array | None = None
+    """Each row's mean, if a metric still has to take it out."""
     posted_columns: Array | None = None
     posted_rows: Array | None = None
     posted_values: Array | None = None
@@ -77,6 +79,13 @@ def only(xp: ModuleType, rows: SparseRows, is_kept: Array) -> SparseRows:
     entries = rows.columns[kept], rows.values[kept], rows.owners[kept]
     bounds = before[rows.starts], before[rows.stops]
     return SparseRows(*bounds, *entries, rows.width, shortest=0, longest=rows.longest)
+
+
+def picked(rows: SparseRows, ids: Array) -> SparseRows:
+    """These rows, fit only to be merged: they share the entries of all, and have no postings."""
+    fills = None if rows.fills is None else rows.fills[ids]
+    bounds, entries = (rows.starts[ids], rows.stops[ids]), (rows.columns, rows.values, rows.owners)
+    return SparseRows(*bounds, *entries, rows.width, rows.shortest, rows.longest, fills)
 
 
 def empty_row(xp: ModuleType, like: SparseRows) -> SparseRows:

@@ -14,7 +14,15 @@ from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.select import get_backend
 from distgpu.backend.selection import LEAST_BYTES, Neighbours
-from distgpu.backend.sparse import PAIR_BYTES, SparseRows, counts_before, empty_row, only, scaled
+from distgpu.backend.sparse import (
+    PAIR_BYTES,
+    SparseRows,
+    counts_before,
+    empty_row,
+    only,
+    picked,
+    scaled,
+)
 from distgpu.distances.neighbours import as_results, is_product, merged
 from distgpu.distances.views import as_shares, require_distributions
 from distgpu.runtime.inputs import Input, Origin
@@ -30,6 +38,8 @@ from distgpu.runtime.sparse_jobs import (
 )
 
 MERGING_BYTES = 1 << 30
+MOST_FILLED = 1 / 8
+"""Of the columns of a row left uncentred. Its mean then adds at most 1/7 to its squared length."""
 _SUM, _LARGEST = Terms(terms.plus), Terms(terms.gap, norm=float("inf"))
 _LENGTH = Terms(terms.squared_gap, root=True)
 
@@ -134,11 +144,42 @@ def _matrix(
     if not (isinstance(measure, Metric) and measure.unit_rows):
         return (backend.sparse_terms(rows, others, _as_terms(measure), finish),)
     finish = Finish(scaled, measure.factor, 0, 0)
-    matrix = backend.sparse_terms(rows, others, _as_terms(measure), finish)
+    halved = partial(backend.sparse_terms, terms=_as_terms(measure), finish=finish)
+    is_centred = distance.view is View.CENTRED
+    matrix = _correlations(backend, halved, rows, others) if is_centred else halved(rows, others)
     for side, lines in (rows, matrix), (others, matrix.T):
         if not side.shortest:
             lines[backend.xp.flatnonzero(side.lengths == 0)] = 1
     return (matrix,)
+
+
+def _is_dense(rows: SparseRows) -> Array:
+    return rows.lengths > int(rows.width * MOST_FILLED)
+
+
+def _correlations(
+    backend: Backend, halved: Callable[..., Array], rows: SparseRows, others: SparseRows
+) -> Array:
+    """(|x - y|^2 - width * (mean x - mean y)^2) / 2, where `halved` gives |x - y|^2 / 2."""
+    assert rows.means is not None
+    assert others.means is not None
+    xp = backend.xp
+    if max(rows.longest, others.longest) <= rows.width * MOST_FILLED:
+        matrix = halved(replace(rows, fills=None), replace(others, fills=None))
+    else:
+        is_dense = _is_dense(rows)
+        matrix = halved(only(xp, rows, ~is_dense[rows.owners]), replace(others, fills=None))
+        # With fills, what a column adds depends on both rows even where only one has it.
+        for i, j in (
+            (xp.flatnonzero(is_dense), xp.arange(len(others))),
+            (xp.flatnonzero(~is_dense), xp.flatnonzero(_is_dense(others))),
+        ):
+            if len(i) and len(j):
+                matrix[i[:, None], j] = halved(picked(rows, i), picked(others, j))
+    weight = (rows.width / 2) ** 0.5
+    gaps = (rows.means * weight)[:, None] - others.means * weight
+    matrix -= xp.square(gaps, out=gaps)
+    return xp.maximum(matrix, 0, out=matrix)
 
 
 def _neighbours(
@@ -169,17 +210,28 @@ def _viewed(distance: Distance, backend: Backend, rows: SparseRows, origin: Orig
     rows = replace(rows, values=xp.ldexp(rows.values, -xp.frexp(reduced(rows, _LARGEST))[1][ids]))
     if not _has_unit_rows(distance):
         return replace(rows, values=as_shares(backend, rows.values, reduced(rows, _SUM)[ids], view))
+    uncentred = rows.values
     if view is View.CENTRED:
         rows = replace(rows, fills=xp.zeros(len(rows), rows.values.dtype))
         for _ in range(2):  # the second time takes out the first mean's rounding
             rows = _by_row(xp.subtract, rows, reduced(rows, _SUM) / rows.width)
     lengths = reduced(rows, _LENGTH)
+    if rows.fills is not None:
+        # Fills rule out the postings, so only rows whose means would cost digits stay centred.
+        is_dense = _is_dense(rows)
+        values = xp.where(is_dense[ids], rows.values, uncentred)
+        rows = replace(
+            rows, values=values, fills=rows.fills * is_dense, means=-rows.fills * ~is_dense
+        )
     return _by_row(xp.divide, rows, lengths if rows.shortest else lengths + (lengths == 0))
 
 
 def _by_row(operation: Callable[..., Array], rows: SparseRows, operands: Array) -> SparseRows:
-    fills = None if rows.fills is None else operation(rows.fills, operands)
-    return replace(rows, values=operation(rows.values, operands[rows.owners]), fills=fills)
+    values = operation(rows.values, operands[rows.owners])
+    fills, means = (
+        None if own is None else operation(own, operands) for own in (rows.fills, rows.means)
+    )
+    return replace(rows, values=values, fills=fills, means=means)
 
 
 def _any(backend: Backend, rows: SparseRows, flags: Array) -> Array:

@@ -54,9 +54,7 @@ class Comparison(NamedTuple):
         return self.view(backend, rows.load(backend, self.dtypes[0]), rows.origin)
 
     def posted(self, backend: Backend, others: SparseInput) -> SparseRows:
-        rows = self.viewed(backend, others)
-        # With fills, what a column adds depends on both rows even where only one has it.
-        return with_postings(backend.xp, rows) if rows.fills is None else rows
+        return with_postings(backend.xp, self.viewed(backend, others))
 
 
 def compare_sparse(rows: SparseInput, others: SparseInput, comparison: Comparison) -> list[Array]:
