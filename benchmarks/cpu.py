@@ -173,9 +173,14 @@ def show_graphs(rows: np.ndarray) -> None:
     ]
     for seconds, graph in runs:
         recall = (graph.distances <= runs[0][1].distances[:, -1:]).mean()
-        print(
-            f"| {graph.method} | {seconds:.1f} s | {graph.n_iter} | {graph.recall:.4f} | {recall:.4f} |"
+        cells = (
+            graph.method,
+            f"{seconds:.1f} s",
+            graph.n_iter,
+            f"{graph.recall:.4f}",
+            f"{recall:.4f}",
         )
+        print("|", " | ".join(map(str, cells)), "|")
 
 
 def show_quality(rows: np.ndarray) -> None:

@@ -4,8 +4,6 @@ import math
 import mmap
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
@@ -43,14 +41,9 @@ class Origin(NamedTuple):
         if (place := backend.find_non_finite(values)) is not None:
             self.refuse(place * len(values) // values.size, "NaN or infinity")
 
-    @contextmanager
-    def naming(self, backend: Backend, values: Array) -> Iterator[None]:
-        """If an operation meets NaN or infinity and these rows have it, say where."""
-        try:
-            yield
-        except NonFiniteError:
-            self.require_finite(backend, values)
-            raise
+    def naming(self, backend: Backend, values: Array) -> "_Naming":
+        """In this `with` block, if an operation meets NaN or infinity in these rows, say where."""
+        return _Naming(self, backend, values)
 
     def refuse(self, row: int, fault: str) -> None:
         row += self.first_row
@@ -59,6 +52,21 @@ class Origin(NamedTuple):
             f"{self.name} has {fault} in row {row:,}{file and f' ({file})'}. "
             "Mend that row or leave it out."
         ) from None
+
+
+class _Naming(NamedTuple):
+    """A class, since a small call would notice the cost of a generator's context."""
+
+    origin: Origin
+    backend: Backend
+    values: Array
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, NonFiniteError):
+            self.origin.require_finite(self.backend, self.values)
 
 
 class Input(NamedTuple):
