@@ -49,7 +49,9 @@ CASES = [
 def rows_for(case: Case, seed: int) -> cp.ndarray:
     X = make_rows(case.kind, case.n, case.d, seed)
     view = DISTANCES[case.metric].view if case.metric in DISTANCES else View.AS_IS
-    return X if view in (View.AS_IS, View.CENTRED) else cp.maximum(X, 0)
+    if view is View.NONZERO:
+        return cp.maximum(X, 0)
+    return X if view in (View.AS_IS, View.CENTRED) else abs(X)
 
 
 def peer(X: cp.ndarray, Y: cp.ndarray, metric: str) -> str:

@@ -94,11 +94,8 @@ def sparse_knn(
 def _search(
     comparison: Comparison, distance: Distance, data: SparseInput, queries: SparseInput
 ) -> tuple[Array, Array]:
-    k = comparison.columns
-    backend, parts = (
-        get_backend("gpu" if on_gpu(queries.values) else "cpu"),
-        held_parts(data, comparison),
-    )
+    k, parts = comparison.columns, held_parts(data, comparison)
+    backend = get_backend("gpu" if on_gpu(queries.values) else "cpu")
     if len(parts) == 1:
         return as_results(distance.measure, Neighbours(*compare_sparse(queries, data, comparison)))
 

@@ -20,6 +20,7 @@ from distgpu.runtime.shelves import Shelf
 MOST_OVERLAP = 8
 SAMPLE_ROWS_A_CELL, ROUNDS = 64, 8
 FILLING = 72_000
+"""A GPU is kept busy by cells of so many rows over the root of their width, before overlap."""
 SORTING_BYTES = 64
 """For each of a row's cells, while they are sorted."""
 COPIES_SAMPLE = 2048
@@ -121,10 +122,8 @@ class Cells:
         own_counts = sum(self._counted(cells_of(own)) for own in batches if own)
         counts = np.array(peers.share(own_counts))
         edges = np.append(0, counts.sum(axis=0).cumsum())
-        filled, members = (
-            edges[:-1] + counts[: peers.rank].sum(axis=0),
-            shelves.new((), np.int64, overlap),
-        )
+        filled = edges[:-1] + counts[: peers.rank].sum(axis=0)
+        members = shelves.new((), np.int64, overlap)
         for own in batches:
             cells = cells_of(own)
             order, added = xp.argsort(cells, kind="stable"), self._counted(cells)

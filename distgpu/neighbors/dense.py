@@ -84,11 +84,8 @@ def _search(
     book: Book, queries: _Side, others: _Side, edges: np.ndarray
 ) -> tuple[Array, Neighbours]:
     xp, only_earlier = book.backend.xp, book.goal.only_earlier
-    # One more, since a row finds itself.
-    search, count = (
-        book.search(book.length + (not only_earlier)),
-        len(queries.ids) * bool(others.places),
-    )
+    search = book.search(book.length + (not only_earlier))  # one more, since a row finds itself
+    count = len(queries.ids) if others.places else 0
     found = Neighbours.empty(xp, count, search.k, search.precision.dtype)
     found.ids.fill(-1)
     first, last = np.searchsorted(edges, [queries.places.start, queries.places.stop], side="right")

@@ -38,19 +38,17 @@ def descend(book: Book, homes: Shelf, number: int) -> None:
     for own in shelves.batches(ENTRY_BYTES * book.length):
         _sample(book, own, forward, reverse, salt)
 
-    table = book.table
-    most = (
-        shelves.room // 3 // joining_bytes(table.width, table.precision.dtype.itemsize, book.length)
-    )
-    whole = (
-        range(table.n_rows)
-        if shelves.holds_all(book.rows, book.costs) and table.n_rows <= most
-        else None
-    )
+    n_rows, size = book.table.n_rows, book.table.precision.dtype.itemsize
+    most = shelves.room // 3 // joining_bytes(book.table.width, size, book.length)
+    is_whole = shelves.holds_all(book.rows, book.costs) and n_rows <= most
     idle = book.backend.xp.empty(0, np.int64), book.backend.xp.empty((0, MEMBERS), np.int32)
     for own in shelves.batches(4 * MEMBER_BYTES * MEMBERS):
         members = _members(book, *shelves.take(homes.read(own), forward, reverse))
-        groups = [(whole, members.astype(np.int32))] if whole else _groups(book, members, most)
+        groups = (
+            [(range(n_rows), members.astype(np.int32))]
+            if is_whole
+            else _groups(book, members, most)
+        )
         for ids, places in shelves.in_step(groups, idle):
             _join(book, ids, places)
 

@@ -1,7 +1,7 @@
 """Exact k nearest: a sample gives thresholds, a screen sifts, and the reference ranks the rest."""
 
 import math
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import cupy as cp
@@ -50,7 +50,7 @@ class _Cut(NamedTuple):
     spans: int
 
 
-@cache
+@lru_cache
 def _spans(count: int, length: int, tiles: Tiles, slots: int) -> int:
     """Into how many programs a tile of rows is cut, so that the last wave of them is about full."""
     down, fewest = ceil_div(count, tiles.rows), ceil_div(length, MOST_STEPS * tiles.centres)
