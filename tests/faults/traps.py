@@ -23,7 +23,7 @@ OVERLAP = "distgpu.kmeans.assignment.Tally.anticipate"
 SNAPSHOT = "distgpu.runtime.member.Member.keep"
 RUN = "distgpu.kmeans.lloyd._run"
 LABELLING = "distgpu.runtime.columns.Columns._compute"
-PICK_UP = "distgpu.runtime.results._chunk"
+PICK_UP = "distgpu.runtime.results.compute_chunk"
 WRITE = "zarr.Array.__setitem__"
 
 _patches = pytest.MonkeyPatch()

@@ -1,4 +1,4 @@
-"""Compiles recorded launches for a card, with no GPU, and reports on the machine code.
+"""Compiles recorded launches for a card, with no GPU, and reports on the code.
 
 It runs as a program of its own, since a process that interprets kernels cannot compile them.
 """
@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from tests.gpu.standin import import_backend
 
-FLOAT64 = re.compile(r"\b(?:D(?:ADD|MUL|FMA|SETP|MNMX|MMA)\b|[A-Z0-9.]*\.F64\b|MUFU\.\w+64H\b)")
+FLOAT64 = re.compile(r"\b[a-z][\w.]*\.f64\b")
+"""In PTX, of which the assembler makes no float64 instruction but from these."""
 
 
 class Report(NamedTuple):
@@ -41,15 +42,12 @@ def audit(architecture, launches):
 
 
 def _inspect(architecture, name, kinds, constants):
-    import triton
-
     module, function = name.split(":")
     kernel = getattr(importlib.import_module(module), function)
     compiled = kernel.compile(architecture, kinds, constants)
-    cubin = compiled.metadata_group[f"{function}.cubin"]
-    code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
-    assert "EXIT" in code
-    parameters = len(set(re.findall(rf"{function}_param_\d+", compiled.asm["ptx"])))
+    code = compiled.asm["ptx"]
+    assert compiled.asm["cubin"]
+    parameters = len(set(re.findall(rf"{function}_param_\d+", code)))
     assert not compiled.metadata.global_scratch_size
     passed = sum(kind is not None for kind in kinds)
     return name, FLOAT64.findall(code), compiled.metadata.shared, parameters - passed

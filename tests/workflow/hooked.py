@@ -34,10 +34,10 @@ def listing(step):
     yield show
 
 
-def create_and_tell(writer, name, *layout):
+def create_and_tell(writer, name, *layout, **options):
     if name == "distances":
         reach("half saved")
-    return create(writer, name, *layout)
+    return create(writer, name, *layout, **options)
 
 
 if __name__ == "__main__":
