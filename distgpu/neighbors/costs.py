@@ -39,7 +39,7 @@ class Rates(NamedTuple):
         )
 
 
-GPU, CPU = Rates(4.2e-15, 0.06, 3.5e-10, 6.5e-9), Rates(3e-11, 1.0, 6e-7, 3e-6)
+GPU, CPU = Rates(4.2e-15, 0.06, 3.5e-10, 6.5e-9), Rates(1e-11, 0.3, 4e-8, 1.8e-6)
 
 
 def rates_of(backend: Backend) -> Rates:
