@@ -46,9 +46,9 @@ GB = 1 << 30
 @pytest.mark.parametrize("method", METHODS)
 def test_the_least_limit_is_kept_and_changes_nothing(backend, method, tmp_path):
     path, expected = store(tmp_path / "x", X, compressors=None), undisturbed(method, backend)
-    build(store(tmp_path / "small", X[:50]), "exact", out=tmp_path / "out")  # imports and compiles
     with limited(limit := least_limit(path, method)):
         (plan,) = plans(path, method)
+        build(path, method, out=tmp_path / "out")  # imports and compiles what this very job needs
         with measuring(backend) as peak:
             found = build(path, method, out=tmp_path / "out")
     assert plan.tier is (Tier.DISK if backend == "cpu" else Tier.HOST)
