@@ -5,7 +5,8 @@ from functools import cache
 from importlib import import_module
 from typing import cast
 
-from distgpu.backend.protocol import Backend
+from distgpu.backend.arrays import on_gpu
+from distgpu.backend.protocol import Array, Backend
 
 _STUB_DRIVER, _NO_DEVICE = 34, 100
 
@@ -59,3 +60,7 @@ def get_backend(name: str) -> Backend:
         reason = error if count_gpus() else "the driver finds no GPU"
         raise DeviceError.with_cure(reason) from error
     return cast(Backend, gpu)
+
+
+def backend_holding(array: Array) -> Backend:
+    return get_backend("gpu" if on_gpu(array) else "cpu")

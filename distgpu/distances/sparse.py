@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from distgpu.backend import terms
-from distgpu.backend.arrays import on_gpu
 from distgpu.backend.metrics import Distance, Finish, Metric, Terms, View
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend
-from distgpu.backend.select import get_backend
+from distgpu.backend.select import backend_holding
 from distgpu.backend.selection import LEAST_BYTES, Neighbours
 from distgpu.backend.sparse import (
     PAIR_BYTES,
@@ -95,7 +94,7 @@ def _search(
     comparison: Comparison, distance: Distance, data: SparseInput, queries: SparseInput
 ) -> tuple[Array, Array]:
     k, parts = comparison.columns, held_parts(data, comparison)
-    backend = get_backend("gpu" if on_gpu(queries.values) else "cpu")
+    backend = backend_holding(queries.values)
     if len(parts) == 1:
         return as_results(distance.measure, Neighbours(*compare_sparse(queries, data, comparison)))
 

@@ -6,7 +6,7 @@ from distgpu.backend.arrays import on_gpu
 from distgpu.backend.metrics import INNER_PRODUCT, Distance, Terms, View
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, Backend, Rows
-from distgpu.backend.select import get_backend
+from distgpu.backend.select import backend_holding
 from distgpu.runtime.inputs import Input, Origin, load
 
 COPIES = 3
@@ -48,7 +48,7 @@ def viewed(
 def whole(side: Input, distance: Distance, precision: Precision) -> Array:
     """All the rows of the side that goes to every worker, viewed on the device that has them."""
     values = side.in_memory()
-    backend = get_backend("gpu" if on_gpu(values) else "cpu")
+    backend = backend_holding(values)
     values = load(values, backend)
     if not on_gpu(values):  # before it is sent anywhere
         side.origin().require_finite(backend, values)

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distgpu.backend.arrays import on_gpu, to_host
+from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import INNER_PRODUCT, METRICS, View
-from distgpu.backend.select import get_backend
+from distgpu.backend.select import backend_holding
 from distgpu.backend.selection import Neighbours
 from distgpu.distances.choices import distance_for, require_choice
 from distgpu.distances.knn import refuse_checkpoint, require_neighbours
@@ -171,6 +171,6 @@ def _checked(
 
 def _sparse_graph(rows: SparseInput, goal: Goal, parameters: dict[str, Any]) -> Graph:
     found = Neighbours(*sparse_knn(rows, rows, goal.k + 1, goal.distance))
-    xp = get_backend("gpu" if on_gpu(found.ids) else "cpu").xp
+    xp = backend_holding(found.ids).xp
     others = without_own(xp, found, xp.arange(rows.shape[0]))
     return Graph(parameters, Graph._values_of(Report(1.0, is_exact=True, rounds=0)), others)

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from distributed import Worker, get_worker, secede
+from distributed import Worker, secede
 from distributed.worker import get_data_from_worker
 
 from distgpu.runtime.dask_rows import fetch
 from distgpu.runtime.settings import worker_timeout
+from distgpu.runtime.threads import current_worker
 from distgpu.runtime.watch import EMPTY_TIMEOUTS
 from distgpu.runtime.wire import PeerLostError
 
@@ -41,11 +42,7 @@ async def fetch_chunk(worker: Worker, key: Any, seconds: float) -> Any:
 @contextmanager
 def fetching_in_task() -> Iterator[None]:
     """Let an ordinary task read such chunks one by one, and wait while Dask rebuilds a lost one."""
-    try:
-        worker = get_worker()
-    except ValueError:
-        worker = None
-    if worker is None:
+    if (worker := current_worker()) is None:
         yield
         return
     secede()  # rebuilding may need this task's slot

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import sys
+from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from distgpu.backend.arrays import PIECE_BYTES, on_gpu, to_gpu, to_host
 from distgpu.backend.precision import MAX_WIDTH, STORED_TYPES
 from distgpu.backend.protocol import Array, Backend, NonFiniteError
 from distgpu.runtime.dataset import Dataset, Reading, open
+from distgpu.runtime.threads import current_worker
 
 
 class Home(Enum):
@@ -150,14 +152,9 @@ def widened(values: Array) -> Array:
 
 def current_client() -> Any:
     """The user's client. A task gets none, since waiting on its own cluster could deadlock."""
-    if distributed := sys.modules.get("distributed"):
-        try:
-            distributed.get_worker()
-        except ValueError:
-            try:
-                return distributed.Client.current()
-            except ValueError:
-                pass
+    if (distributed := sys.modules.get("distributed")) and current_worker() is None:
+        with suppress(ValueError):
+            return distributed.Client.current()
     return None
 
 

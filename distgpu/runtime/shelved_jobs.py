@@ -1,5 +1,6 @@
 """Run a job that keeps shelves, and return or save its per-row results."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -12,7 +13,7 @@ from distgpu.runtime.inputs import Home, current_client
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for, in_form_of, run_kept
 from distgpu.runtime.memory import chunk_rows
-from distgpu.runtime.output import Path, StorageOptions
+from distgpu.runtime.output import StorageOptions
 from distgpu.runtime.settings import memory_limit
 from distgpu.runtime.shelf_keeper import ShelfKeeper
 from distgpu.runtime.shelves import RowResults, results_on_host, runs
@@ -30,7 +31,7 @@ MESSAGE_BYTES = 32 << 20
 class Output(NamedTuple):
     """A saved result that a job writes as it ends."""
 
-    path: Path
+    path: str | os.PathLike[str]
     storage_options: StorageOptions
     kind: str
     parameters: Mapping[str, Any]
@@ -52,7 +53,7 @@ def run_shelved(
     `algorithm(table, *args)` returns its value, and what gives the results of a worker's own rows.
     """
     call = partial(_call, algorithm, args)
-    if output is not None and output.path is not None:
+    if output is not None:
         return _save(job, call, checkpoint, output)
     job = job._replace(work=job.work._replace(needs_results=True))
     if job.rows.home is Home.LAZY and (client := current_client()):
@@ -76,7 +77,6 @@ def _save(
     from distgpu.runtime.checkpoint import folder_beside
 
     path, options, kind, parameters, names, values_of = output
-    assert path is not None
     n_rows, step = job.rows.shape[0], chunk_rows(1, job.work, memory_limit())
     values: dict[str, Any] = {}
     with ExitStack() as stack:

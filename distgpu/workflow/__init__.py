@@ -25,9 +25,9 @@ def run(
     Returns
     -------
     dict
-        By step name, the fitted model of a `kmeans` step, the labels of a `predict` step, or the
-        matrix of a pairwise step. Per-row arrays are Dask arrays over the saved files, so they
-        outlive the cluster.
+        By step name, what its Python call returns: a fitted model, labels, a matrix, distances and
+        indices, a `Graph` or `Duplicates`. Per-row arrays are Dask arrays over the saved files, so
+        they outlive the cluster.
     """
     # Imported here, so that the command line can catch an interrupt during the slow imports.
     from distgpu.workflow.execute import execute
