@@ -206,27 +206,27 @@ class SavedResult:
         self.parameters = manifest.parameters
         self.values = manifest.values
         self.names = tuple(manifest.arrays)
-        self._location = location
+        self.location = location
         self._version = manifest.id, manifest.staged_in
         self._folder = location / manifest.staged_in if manifest.staged_in else location
 
     def __repr__(self) -> str:
-        return f"<{self.kind} saved at {self._location}>"
+        return f"<{self.kind} saved at {self.location}>"
 
     def source(self, name: str) -> Source:
         """An array's rows, read lazily. Reading fails once the result has been replaced."""
         if name not in self.names:
             raise ValueError(
-                f"{self._location} has no array {name!r}. It has: {', '.join(self.names)}."
+                f"{self.location} has no array {name!r}. It has: {', '.join(self.names)}."
             )
-        is_the_path = name == ROOT and self._folder == self._location
-        location = self._location if is_the_path else self._folder / name
+        is_the_path = name == ROOT and self._folder == self.location
+        location = self.location if is_the_path else self._folder / name
         with self._unchanged():
             try:
                 array = open_array(location)
             except FileNotFoundError:
                 raise ValueError(
-                    f"{self._location} is damaged: its array {name} is gone. Save it again."
+                    f"{self.location} is damaged: its array {name} is gone. Save it again."
                 ) from None
         return _SavedRows(self, rows_of(array, location, fill_missing=False))
 
@@ -243,11 +243,11 @@ class SavedResult:
         try:
             yield
         finally:
-            with self._location.hiding_credentials():
-                current = Manifest.read(self._location)
+            with self.location.hiding_credentials():
+                current = Manifest.read(self.location)
             if current is None or (current.id, current.staged_in) != self._version:
                 raise ValueError(
-                    f"{self._location} was replaced or removed after it was opened. Load it again."
+                    f"{self.location} was replaced or removed after it was opened. Load it again."
                 ) from None
 
 
@@ -255,7 +255,7 @@ class _SavedRows:
     """A source that gives the rows of one version of a result, or none."""
 
     def __init__(self, result: SavedResult, rows: Source) -> None:
-        self.shape, self.dtype = rows.shape, rows.dtype
+        self.shape, self.dtype, self.path = rows.shape, rows.dtype, rows.path
         self._result, self._rows = result, rows
 
     def __repr__(self) -> str:

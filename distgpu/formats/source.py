@@ -17,6 +17,10 @@ class Source(Protocol):
         """The stored type, in native byte order."""
 
     @property
+    def path(self) -> str | None:
+        """What opens these rows again, without credentials, if anything does."""
+
+    @property
     def overhead(self) -> int:
         """The most bytes that one thread needs, besides `out`, to read a piece or part of one.
 

@@ -32,7 +32,7 @@ class ZarrRows:
         self.shape = array.shape
         self.dtype = array.dtype.newbyteorder("=")
         self._array = array
-        self._location = location
+        self._location, self.path = location, str(location)
         self._fill_missing = fill_missing
         self._fill_value = self.dtype.type(0 if array.fill_value is None else array.fill_value)
         self._chunk_shape = array.chunks

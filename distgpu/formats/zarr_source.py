@@ -17,21 +17,26 @@ NUMERIC_KINDS = "biuf"
 
 def open_zarr(
     source: str | os.PathLike[str] | zarr.Array,
+    member: str | None = None,
     *,
     storage_options: dict[str, Any] | None = None,
     missing_chunks: Literal["error", "fill"] = "error",
 ) -> Source:
     """Open a 1-D or 2-D numeric array, given as a path, an fsspec URL or a `zarr.Array`.
 
+    With `member`, the path is that of a group which has the array.
     Only metadata is read here. A chunk that later turns out to be missing is an error, or reads
     as the array's fill value with `missing_chunks="fill"`.
     """
     if missing_chunks not in ("error", "fill"):
         raise ValueError(f'missing_chunks must be "error" or "fill", not {missing_chunks!r}.')
     if isinstance(source, zarr.Array):
+        if member is not None:
+            raise ValueError(f"A Zarr array has no array {member!r} in it. Give its group's path.")
         array, location = _adopt(source)
     else:
         location = Location.of(source, storage_options)
+        location = location if member is None else location / member
         array = open_array(location)
     if array.ndim not in (1, 2):
         raise ValueError(

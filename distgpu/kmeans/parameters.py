@@ -22,11 +22,11 @@ Seed: TypeAlias = int | np.random.RandomState | None
 
 def check_parameters(given: Mapping[str, Any], n_rows: int | None) -> None:
     require_choice("metric", given["metric"], ("euclidean", "cosine"))
-    _require_integer(given, "n_clusters", 1, MAX_CLUSTERS)
-    _require_integer(given, "max_iter", 1)
+    require_integer("n_clusters", given["n_clusters"], 1, MAX_CLUSTERS)
+    require_integer("max_iter", given["max_iter"], 1)
     if given["n_init"] != "auto":
-        _require_integer(given, "n_init", 1)
-    _require_seed(given["random_state"])
+        require_integer("n_init", given["n_init"], 1)
+    require_seed(given["random_state"])
     tol, balanced, init = given["tol"], given["balanced"], given["init"]
     if isinstance(tol, bool) or not (isinstance(tol, Real) and 0 <= float(tol) < math.inf):
         raise ValueError(f"tol must be a number of 0 or more, not {tol!r}.")
@@ -41,22 +41,19 @@ def check_parameters(given: Mapping[str, Any], n_rows: int | None) -> None:
         )
 
 
-def _require_integer(
-    given: Mapping[str, Any], name: str, least: int, most: float = math.inf
-) -> None:
-    value = given[name]
+def require_integer(name: str, value: object, least: int, most: float = math.inf) -> None:
     if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
         allowed = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
         raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
 
 
-def _require_seed(random_state: Seed) -> None:
+def require_seed(random_state: Seed) -> None:
     if not isinstance(random_state, np.random.RandomState | None):
-        _require_integer({"random_state": random_state}, "random_state", 0)
+        require_integer("random_state", random_state, 0)
 
 
 def seed_for(random_state: Seed) -> int:
-    _require_seed(random_state)
+    require_seed(random_state)
     if isinstance(random_state, Integral):
         return int(random_state)
     return int(check_random_state(random_state).randint(2**31))

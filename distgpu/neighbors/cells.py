@@ -15,14 +15,12 @@ from distgpu.kmeans.lloyd import Options, fit_kmeans
 from distgpu.kmeans.work import fit_work
 from distgpu.neighbors.book import Book
 from distgpu.neighbors.costs import PADDING
-from distgpu.runtime.shelves import Shelf
+from distgpu.runtime.shelves import SORTING_BYTES, Shelf
 
 MOST_OVERLAP = 8
 SAMPLE_ROWS_A_CELL, ROUNDS = 64, 8
 FILLING = 72_000
 """A GPU is kept busy by cells of so many rows over the root of their width, before overlap."""
-SORTING_BYTES = 64
-"""For each of a row's cells, while they are sorted."""
 COPIES_SAMPLE = 2048
 """It shows any group of copies that is large enough to change what cells cost."""
 CENTRES, COPIES = 1, 3
@@ -108,7 +106,7 @@ class Cells:
 
     def membership(self, overlap: int, least: int = 0) -> Membership:
         """A row whose cells all have fewer than `least` rows trades its last for the largest."""
-        shelves, peers, xp = self._book.shelves, self._book.table.peers, self._book.backend.xp
+        shelves, xp = self._book.shelves, self._book.backend.xp
         sizes = self._sizes[overlap - 1]
         is_ample = xp.asarray(sizes >= least)
 
@@ -119,18 +117,10 @@ class Cells:
             return cells.ravel()
 
         batches = list(shelves.batches(SORTING_BYTES * overlap + 8 * MOST_OVERLAP))
-        own_counts = sum(self._counted(cells_of(own)) for own in batches if own)
-        counts = np.array(peers.share(own_counts))
-        edges = np.append(0, counts.sum(axis=0).cumsum())
-        filled = edges[:-1] + counts[: peers.rank].sum(axis=0)
+        edges, placed = shelves.sorting(batches, cells_of, self._count)
         members = shelves.new((), np.int64, overlap)
-        for own in batches:
-            cells = cells_of(own)
-            order, added = xp.argsort(cells, kind="stable"), self._counted(cells)
-            shifts = xp.asarray(filled - (added.cumsum() - added))
-            places, filled = xp.arange(len(cells)) + shifts[cells[order]], filled + added
-            for arrived, rows in shelves.exchange(members, places, order // overlap + own.start):
-                members.write(arrived, rows)
+        for own, places in placed:
+            shelves.put(places, (members, xp.arange(len(places)) // overlap + own.start))
         return Membership(members, edges)
 
 

@@ -90,8 +90,7 @@ class _Coordinator:
         self._watch, self._roster = watch, Roster(watch)
         self.held: dict[str, Any] = {}
         """By an input's name, the Dask array whose chunks the workers fetch."""
-        weights = job.weights and self.for_workers(job.weights)
-        self.job = job._replace(rows=self.for_workers(job.rows), weights=weights)
+        self.job = job.with_inputs(self.for_workers)
         self._demand = Demand.of(self.job)
         self._awaited: set[str] | None = None
         """The workers whose answers a survey waits for: at first all, then the last ones used."""

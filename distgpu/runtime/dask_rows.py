@@ -44,10 +44,13 @@ class _Band(NamedTuple):
 
 
 class _Bands:
+    path = None
+
     def __init__(
         self, name: str, like: Any, widths: list[tuple[int, ...]], bands: list[_Band], margin: int
     ) -> None:
-        self.shape, self.dtype = like.shape, stored_type(like.dtype)
+        are_ids = len(like.shape) == 1 and like.dtype.kind in "iu"  # which a float would round
+        self.shape, self.dtype = like.shape, like.dtype if are_ids else stored_type(like.dtype)
         self._name, self._widths, self._bands = name, widths, bands
         self.margin = margin
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize

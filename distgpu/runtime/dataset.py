@@ -4,6 +4,7 @@ import os
 import time
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -31,8 +32,10 @@ class Reading(NamedTuple):
 class Dataset:
     """A lazy run of stored rows, made by `distgpu.open`. A slice of it is another Dataset."""
 
-    def __init__(self, source: Source, rows: range | None = None) -> None:
-        self._source = source
+    def __init__(
+        self, source: Source, rows: range | None = None, ids: Source | None = None
+    ) -> None:
+        self._source, self._ids = source, ids
         self._rows = range(source.shape[0]) if rows is None else rows
         self.shape = (len(self._rows), *source.shape[1:])
         self.ndim = len(self.shape)
@@ -47,10 +50,19 @@ class Dataset:
     def __getitem__(self, rows: slice) -> "Dataset":
         if not isinstance(rows, slice) or rows.step not in (None, 1):
             raise ValueError(f"A Dataset takes a slice of consecutive rows, not {rows!r}.")
-        return Dataset(self._source, self._rows[rows])
+        return Dataset(self._source, self._rows[rows], self._ids)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.read(get_backend("cpu")), dtype)
+
+    @property
+    def ids(self) -> "Dataset | None":
+        """Those of its rows, if it was opened with an `id_column`."""
+        return None if self._ids is None else Dataset(self._ids, self._rows)
+
+    def whereabouts(self) -> tuple[str, int] | None:
+        """The path that it was opened from, without credentials, and its first row there."""
+        return None if self._source.path is None else (self._source.path, self._rows.start)
 
     def locate(self, row: int) -> str:
         """Name the file that holds a row."""
@@ -72,6 +84,12 @@ class Dataset:
             backend.settle()
             with ThreadPoolExecutor(reader_count()) as readers:
                 self.read_into(out, backend, readers)
+        return out
+
+    def read_here(self) -> np.ndarray:
+        """All the rows, read by this thread alone."""
+        out = np.empty(self.shape, self.dtype)
+        self._read(self._rows.start, self._rows.stop, out)
         return out
 
     def read_into(self, out: Array, backend: Backend, readers: Executor) -> None:
@@ -106,21 +124,34 @@ class Dataset:
 
     def _read_chunk(self, block_info: Any) -> np.ndarray:
         start, stop = block_info[None]["array-location"][0]
-        out = np.empty((stop - start, *self.shape[1:]), self.dtype)
-        self._read(self._rows.start + start, self._rows.start + stop, out)
-        return out
+        return self[start:stop].read_here()
 
 
 def open(
     path: str | os.PathLike[str] | Any,
+    column: str | None = None,
+    id_column: str | None = None,
     *,
     storage_options: dict[str, Any] | None = None,
     missing_chunks: Literal["error", "fill"] = "error",
 ) -> Dataset:
     """Open a Zarr array, by path, URL or as an object, without reading its rows.
 
+    In a group at `path`, `column` names the array of rows, and `id_column` one of their ids.
     A chunk with no file is an error, unless `missing_chunks="fill"` reads it as fill values.
     """
     from distgpu.formats.zarr_source import open_zarr
 
-    return Dataset(open_zarr(path, storage_options=storage_options, missing_chunks=missing_chunks))
+    if id_column is not None and column is None:
+        raise ValueError("id_column names an array in a group. Name the rows too, with column.")
+    opening = partial(
+        open_zarr, path, storage_options=storage_options, missing_chunks=missing_chunks
+    )
+    rows = opening(column)
+    ids = None if id_column is None else opening(id_column)
+    if ids and ids.shape != rows.shape[:1]:
+        raise ValueError(
+            f"{id_column} has shape {ids.shape}, and needs one id for each of the "
+            f"{rows.shape[0]:,} rows of {column}."
+        )
+    return Dataset(rows, None, ids)

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
@@ -38,6 +39,8 @@ class Origin(NamedTuple):
     first_row: int = 0
     dataset_row: int = 0
     """The number of the dataset's own first row."""
+    numbering: Callable[[int], int] = int
+    """From a row's number among these, the one that the user knows it by."""
 
     def require_finite(self, backend: Backend, values: Array) -> None:
         if (place := backend.find_non_finite(values)) is not None:
@@ -51,7 +54,7 @@ class Origin(NamedTuple):
         row += self.first_row
         file = "" if self.dataset is None else self.dataset.locate(row - self.dataset_row)
         raise BadRowError(
-            f"{self.name} has {fault} in row {row:,}{file and f' ({file})'}. "
+            f"{self.name} has {fault} in row {self.numbering(row):,}{file and f' ({file})'}. "
             "Mend that row or leave it out."
         ) from None
 
@@ -78,6 +81,7 @@ class Input(NamedTuple):
     data: Any
     home: Home
     first_row: int = 0
+    numbering: Callable[[int], int] = int
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -121,7 +125,7 @@ class Input(NamedTuple):
 
     def origin(self, row: int = 0) -> Origin:
         dataset = self.data if isinstance(self.data, Dataset) else None
-        return Origin(self.name, dataset, self.first_row + row, self.first_row)
+        return Origin(self.name, dataset, self.first_row + row, self.first_row, self.numbering)
 
     def checked(self) -> Any:
         """A Dask array whose chunks have the shapes that it declares, or fail."""

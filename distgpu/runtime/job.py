@@ -1,5 +1,6 @@
 """What a job asks of the runtime."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ class Shelving(NamedTuple):
     """The least scratch memory that it can work in, and the most that it has a use for."""
     sent_bytes: int = 0
     """About what passes between workers for each row, if there are several."""
+    keeps_rows: bool = True
+    """If not, it meets its model as it reads them, and shelves only what it makes of them."""
 
 
 class Work(NamedTuple):
@@ -71,6 +74,8 @@ class Job(NamedTuple):
     precision: Precision
     work: Work
     weights: Input | None = None
+    companions: tuple[Input, ...] = ()
+    """Integers with one for each row, such as ids. An algorithm reads them when it wants to."""
 
     @property
     def is_lazy(self) -> bool:
@@ -79,8 +84,14 @@ class Job(NamedTuple):
 
     def part(self, own: range) -> "Job":
         """The same job over a run of its rows."""
-        weights = None if self.weights is None else self.weights.part(own)
-        return self._replace(rows=self.rows.part(own), weights=weights)
+        return self.with_inputs(lambda source: source.part(own))
+
+    def with_inputs(self, change: Callable[[Input], Input]) -> "Job":
+        return self._replace(
+            rows=change(self.rows),
+            weights=self.weights and change(self.weights),
+            companions=tuple(map(change, self.companions)),
+        )
 
 
 class DamagedError(Exception):

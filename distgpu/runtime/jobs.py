@@ -122,12 +122,15 @@ def _client_for(job: Job) -> Any:
 
 
 def readable(job: Job) -> Job:
-    if not (is_dask(job.rows.data) or (job.weights and is_dask(job.weights.data))):
-        return job
+    return job.with_inputs(_readable)
+
+
+def _readable(source: Input) -> Input:
+    if not is_dask(source.data):
+        return source
     from distgpu.runtime.dask_rows import as_source
 
-    weights = job.weights and as_source(job.weights, None)[0]
-    return job._replace(rows=as_source(job.rows, None)[0], weights=weights)
+    return as_source(source, None)[0]
 
 
 def _present(job: Job, outcome: Outcome) -> tuple[Any, ...]:

@@ -181,7 +181,8 @@ def _shelved_plan(
     """The rows are streamed once, onto shelves. The work then has the memory that this took."""
     work, room, on_gpu = demand.work, device.room, device.backend == "gpu"
     copies = max(work.row_copies, 1)  # even checking them takes memory
-    one_pass = demand._replace(work=Work(1, (), 0, method=work.method, row_copies=copies))
+    met = (1, (), 0) if shelving.keeps_rows else (work.vectors, (), work.model_bytes)
+    one_pass = demand._replace(work=Work(*met, method=work.method, row_copies=copies))
 
     def reading(most: float, host: float) -> Plan:
         return make_plan(one_pass, device._replace(room=Room(host=host)), n_rows, math.inf, most)
@@ -244,6 +245,8 @@ def _shelf_bytes(
     demand: Demand, shelving: Shelving, n_rows: int, on_gpu: bool, tier: Tier
 ) -> tuple[int, bool]:
     """Their size, and whether that leaves out the rows, which can be used where they lie."""
+    if not shelving.keeps_rows:
+        return n_rows * shelving.row_bytes, False
     width, dtype, _, precision, *_ = demand.searching
     usable = {Home.DEVICE: on_gpu, Home.HOST: not on_gpu or tier is not Tier.DEVICE}
     borrows = demand.is_ready and not shelving.changes_rows and usable[demand.home]

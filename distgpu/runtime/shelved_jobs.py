@@ -14,6 +14,7 @@ from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for, in_form_of, run_kept
 from distgpu.runtime.memory import chunk_rows
 from distgpu.runtime.output import StorageOptions
+from distgpu.runtime.results import write_arrays
 from distgpu.runtime.settings import memory_limit
 from distgpu.runtime.shelf_keeper import ShelfKeeper
 from distgpu.runtime.shelves import RowResults, results_on_host, runs
@@ -39,6 +40,8 @@ class Output(NamedTuple):
     """Of the per-row results, in their order."""
     values: Callable[[Any], dict[str, Any]]
     """From the algorithm's value."""
+    arrays: Callable[[Any], dict[str, Any]] = lambda value: {}
+    """Further arrays, from the same."""
 
 
 def run_shelved(
@@ -76,7 +79,7 @@ def _save(
     from distgpu.formats.saved import write_result
     from distgpu.runtime.checkpoint import folder_beside
 
-    path, options, kind, parameters, names, values_of = output
+    path, options, kind, parameters, names, values_of, arrays_of = output
     n_rows, step = job.rows.shape[0], chunk_rows(1, job.work, memory_limit())
     values: dict[str, Any] = {}
     with ExitStack() as stack:
@@ -92,6 +95,7 @@ def _save(
         keeper = stack.enter_context(closing(ShelfKeeper(job, checkpoint)))
         value, _ = run_kept(job, keeper, _write, call, targets)
         values |= values_of(value)
+        write_arrays(writer, arrays_of(value))
     return value, tuple(Dataset(writer.saved.source(name)).to_dask() for name in names)
 
 

@@ -6,6 +6,7 @@ Calls that say "together" involve all the workers, which must make them in the s
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, count, pairwise
 from operator import or_
 from typing import Any, TypeAlias, TypeVar
@@ -25,6 +26,8 @@ T = TypeVar("T")
 RowResults: TypeAlias = Callable[[range], Sequence[Array]]
 """Gives per-row results, in new arrays, for a run of this worker's rows."""
 
+SORTING_BYTES = 64
+"""For each label of a batch, while they are sorted."""
 INBOX_SHARE, EDITED_SHARE = 1 / 8, 1 / 32
 """Of the room: the records that reach a worker at once, and the rows of a shelf that they name."""
 
@@ -178,6 +181,38 @@ class Shelves:
             yield from (fields for _, fields in arrived)
             if not any(more for more, _ in arrived):
                 return
+
+    def sorting(
+        self, batches: Sequence[range], labels_of: Callable[[range], Array], n_labels: int
+    ) -> tuple[np.ndarray, Iterator[tuple[range, Array]]]:
+        """Together, a stable sort of all the workers' int32 labels, which are read twice.
+
+        Returns where each label's run starts and the last ends, and each batch with the places of
+        its labels. `batches` are those of `batches`.
+        """
+        xp, counted = self._backend.xp, partial(self._backend.count_labels, n_clusters=n_labels)
+        counts = np.array(self._peers.share(sum(counted(labels_of(own)) for own in batches if own)))
+        edges = np.append(0, counts.sum(axis=0).cumsum())
+
+        def placed(filled: np.ndarray) -> Iterator[tuple[range, Array]]:
+            for own in batches:
+                labels = labels_of(own)
+                order, added = xp.argsort(labels, kind="stable"), counted(labels)
+                shifts, places = xp.asarray(filled - (added.cumsum() - added)), xp.empty_like(order)
+                places[order], filled = (
+                    xp.arange(len(labels)) + shifts[labels[order]],
+                    filled + added,
+                )
+                yield own, places
+
+        return edges, placed(edges[:-1] + counts[: self._peers.rank].sum(axis=0))
+
+    def put(self, rows: Array, *written: tuple[Shelf, Array]) -> None:
+        """Together, write any rows of some shelves that are spread alike."""
+        shelves, values = zip(*written, strict=True)
+        for arrived, *fields in self.exchange(shelves[0], rows, *values):
+            for shelf, field in zip(shelves, fields, strict=True):
+                shelf.write(arrived, field)
 
     @contextmanager
     def editing(self, rows: Array, *shelves: Shelf) -> Iterator[tuple[Array, list[Array]]]:

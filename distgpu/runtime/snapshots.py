@@ -59,7 +59,7 @@ class Snapshots:
         verify: Callable[[State], State] | None = None,
         shelves: KeptShelves | None = None,
     ) -> State:
-        name, recalled = kind.__name__, self._recall(hashes=verify is None)
+        name, recalled = kind.__name__, self.recall(hashes=verify is None)
         if fields := recalled.pop(name, None):
             asarray = self._shard.backend.asarray
             state = kind(**_with_arrays(asarray, fields))
@@ -88,7 +88,7 @@ class Snapshots:
         asking = shelves.size, self._peers.size, self._keeper.is_in_process
         return self._peers.once(lambda: self._keeper.ask("shelving_seconds", *asking))
 
-    def _recall(self, hashes: bool) -> Snapshot:
+    def recall(self, hashes: bool) -> Snapshot:
         if self._recalled is None:
             digest = None if hashes else 0
             if hashes and self._keeper.checks_data:

@@ -44,7 +44,6 @@ class Table:
         self.n_rows, self.width, self.work = n_rows, job.rows.shape[1], job.work
         self.weighted, self.peers = job.weights is not None, peers
         self._shard, self._keeper, self._run_aside = shard, keeper, run_aside
-        self._snapshots: Snapshots | None = None
         self._columns: Columns | None = None
 
     @property
@@ -55,6 +54,10 @@ class Table:
     @cached_property
     def shelves(self) -> Shelves:
         return Shelves(self._shard, self.peers)
+
+    @cached_property
+    def _snapshots(self) -> Snapshots:
+        return Snapshots(self._shard, self.peers, self._keeper)
 
     def aside(
         self, rows: Array, metric: Metric, work: Work, algorithm: "Algorithm", *args: Any
@@ -85,6 +88,14 @@ class Table:
                 yield from (
                     block.part(cut[row : row + longest]) for row in range(0, len(cut), longest)
                 )
+
+    def companions(self, rows: range) -> list[Array]:
+        """The job's companions for some of this worker's rows, as int64 on its device."""
+        job, first = self._shard.job, self._shard.job.rows.first_row
+        parts = (
+            given.part(range(rows.start - first, rows.stop - first)) for given in job.companions
+        )
+        return [self.backend.asarray(p.in_memory()).astype(np.int64, copy=False) for p in parts]
 
     def each(self, function: Callable[..., T], *args: Any) -> Iterator[T]:
         """`function(block, *args)` for each of this worker's blocks."""
@@ -148,9 +159,14 @@ class Table:
 
         `shelves` are part of the state, and steps do change those in place.
         """
-        self._snapshots = self._snapshots or Snapshots(self._shard, self.peers, self._keeper)
         kept = KeptShelves(shelves, self.shelves.room, self.peers, self.ask) if shelves else None
         return self._snapshots.iterate(kind, start, step, verify, kept)
+
+    def end_pass(self) -> None:
+        """After a job's only pass: refuse rows that differ from an earlier attempt's, and give up
+        what reading them took."""
+        self._snapshots.recall(hashes=True)
+        self._shard.rest()
 
     def ask(self, method: str, *args: Any) -> Any:
         """Call a method of the job's `caller`, in the calling process."""

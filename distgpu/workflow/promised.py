@@ -20,7 +20,7 @@ class PromisedRows:
         fs.rm(root, recursive=True)
         rows = rows_of(array, result / name, fill_missing=False)
         self.shape, self.dtype, self.overhead = rows.shape, rows.dtype, rows.overhead
-        self.pieces, self.locate = rows.pieces, rows.locate
+        self.pieces, self.locate, self.path = rows.pieces, rows.locate, rows.path
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         out[...] = 0

@@ -1,0 +1,1 @@
+"""Indexes for approximate search, which Faiss can also serve."""

@@ -1,0 +1,302 @@
+"""The calls that all indexes share. A subclass checks its parameters, and makes `Contents`."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from distgpu.backend.arrays import to_host
+from distgpu.backend.metrics import METRICS
+from distgpu.distances.choices import require_choice
+from distgpu.distances.knn import require_neighbours
+from distgpu.formats.faiss_file import write_faiss
+from distgpu.formats.location import Location
+from distgpu.index import queries as asking
+from distgpu.index.contents import Contents, Saving, Wish
+from distgpu.index.ids import allowed_ids, ids_for
+from distgpu.index.recall import recall_by_effort
+from distgpu.kmeans.parameters import Seed, require_integer, require_seed, seed_for
+from distgpu.runtime.inputs import Input, as_input
+from distgpu.runtime.job import Job
+from distgpu.runtime.output import Path, StorageOptions, check_output, require_outside
+from distgpu.runtime.results import write_arrays
+
+if TYPE_CHECKING:
+    from distgpu.formats.saved import SavedResult
+
+
+class Index(BaseEstimator):
+    saved_kind: ClassVar[str]
+    default_probes: ClassVar[int]
+
+    metric: str
+    random_state: Seed
+    checkpoint: Path
+
+    _contents: Contents
+    _fitted_parameters: dict[str, Any]
+    _saved_at: Location | None
+    """Where its rows are read from, if they are in storage."""
+
+    def _check(self, shape: tuple[int, ...] | None) -> None:
+        """Raise ValueError for a parameter that no rows, or none of this shape, make right."""
+        raise NotImplementedError
+
+    def _trained(self, rows: Input, seed: int) -> Contents:
+        """With no rows in it yet."""
+        raise NotImplementedError
+
+    def _restored(self, saved: "SavedResult") -> Contents:
+        raise NotImplementedError
+
+    def jobs_for_fit(self, X: Any) -> list[Job]:
+        """What `fit` would run, for a memory plan. This reads no rows."""
+        raise NotImplementedError
+
+    def fit(
+        self, X: Any, ids: Any = None, *, out: Path = None, storage_options: StorageOptions = None
+    ) -> Self:
+        """`train` and then `add`. It replaces what the index had, unless it fails."""
+        rows = as_input(X, "X")
+        self.check_parameters(rows.shape)
+        self._check_out(out, storage_options, None)
+        given = ids_for(ids, rows)
+        return self._add(*self._train(rows), rows, given, out, storage_options)
+
+    def train(self, X: Any) -> Self:
+        """Learn from rows like those that will be added, and start again with none."""
+        rows = as_input(X, "X")
+        self.check_parameters(rows.shape)
+        return self._become(*self._train(rows), None)
+
+    def add(
+        self, X: Any, ids: Any = None, *, out: Path = None, storage_options: StorageOptions = None
+    ) -> Self:
+        """Add all the rows of `X`, or if that fails none. No saved index is changed.
+
+        Parameters
+        ----------
+        X : array, Dataset or path of shape (n, d)
+        ids : integer array, Dataset or path of shape (n,)
+            From 0 to 2**63 - 1. By default a Dataset's own, or else they count on from `n_rows_`.
+        out : path or URL
+            Where the workers write what `save` would, for an index that outgrows their memory.
+        storage_options : dict
+            For the file system of `out`, as fsspec takes them.
+        """
+        rows = self._as_wide(X, "X")
+        self._check_out(out, storage_options, self._saved_at)
+        given = ids_for(ids, rows)
+        return self._add(self._contents, self._fitted_parameters, rows, given, out, storage_options)
+
+    def search(
+        self,
+        queries: Any,
+        k: int,
+        n_probes: int | None = None,
+        refine: int = 1,
+        allow: Any = None,
+        *,
+        source: Any = None,
+        out: Path = None,
+        storage_options: StorageOptions = None,
+    ) -> tuple[Any, Any]:
+        """Find about the `k` nearest rows for each query, best first.
+
+        Parameters
+        ----------
+        queries : array, Dataset or path of shape (n, d)
+        k : int
+        n_probes : int
+            How many lists to scan, by default 32. For a graph, the beam's width, by default 64.
+        refine : int
+            Above 1, `IVFPQ` finds `k * refine` rows, and ranks those by their exact distances.
+        allow : integer array, Dataset or path
+            The only ids that may be found.
+        source : array, Dataset or path, or a list with one for each `add`
+            The rows that were added, for `refine`, if they are no longer where they were.
+        out : path or URL
+            Where to save the results, as the Zarr arrays `distances` and `ids` of one group.
+        storage_options : dict
+            For the file system of `out`.
+
+        Returns
+        -------
+        distances : float32 or float64 array of shape (n, k)
+        ids : int64 array of shape (n, k)
+            A short list ends in -1. NumPy for NumPy queries, CuPy for a device array, and Dask
+            arrays for the rest or with `out`.
+        """
+        rows, wish = self._as_wide(queries, "queries"), self.wish(k, n_probes, refine, source)
+        if allow is not None:
+            wish = wish._replace(allow=allowed_ids(allow))
+        check_output(out, storage_options)
+        if out is None:
+            return asking.gathered(self._contents, rows, wish)
+        _require_elsewhere(out, self._saved_at)
+        return asking.saved(self._contents, rows, wish, out, storage_options)
+
+    def evaluate(
+        self,
+        queries: Any = None,
+        k: int = 10,
+        n_probes: int | Iterable[int] | None = None,
+        refine: int = 1,
+        *,
+        source: Any = None,
+    ) -> dict[int, float]:
+        """By `n_probes`, the share of the true `k` nearest that `search` finds.
+
+        With no queries, about 1,000 of the rows stand for them, and none counts as its own
+        neighbour. `n_probes` is one number or several, and by default a range of powers of two.
+        """
+        wish, contents = self.wish(k, None, refine, source), self._contents
+        if queries is None:
+            require_neighbours(k, contents.n_rows - 1, "other rows in the index")
+        else:
+            queries = to_host(asking.loaded(self._as_wide(queries, "queries"), contents))
+        if n_probes is None:
+            n_probes = contents.efforts(wish.k)
+        given = n_probes if isinstance(n_probes, Iterable) else [n_probes]
+        efforts = sorted({self.wish(k, effort).n_probes for effort in given})
+
+        def search(values: Any, wish: Wish) -> Any:
+            return asking.found_on_host(contents, as_input(values, "queries"), wish)
+
+        return recall_by_effort(contents, queries, wish, efforts, search)
+
+    def to_faiss(
+        self,
+        path: str | os.PathLike[str],
+        n_probes: int | None = None,
+        *,
+        on_disk: bool | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        """Write a file that `faiss.read_index` opens, and that takes raw queries.
+
+        `n_probes` is as for `search`. With `on_disk`, inverted lists go to a second file beside
+        it, which Faiss maps. By default they do if they take over half of the free memory.
+        """
+        contents, effort = self._fitted(), self._probes(n_probes)
+        if on_disk not in (None, True, False):
+            raise ValueError(f"on_disk must be true, false or None, not {on_disk!r}.")
+        target = Location.of(path, storage_options)
+        _require_elsewhere(path, self._saved_at)
+        write_faiss(target, partial(contents.as_faiss, n_probes=effort, on_disk=on_disk))
+
+    def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
+        """Write one Zarr group, whole or not at all."""
+        from distgpu.formats.saved import write_result
+
+        values, arrays = self._fitted().stored()
+        described = self.saved_kind, self._fitted_parameters, values
+        with write_result(path, *described, storage_options=storage_options) as writer:
+            write_arrays(writer, arrays)
+        if self._saved_at and self._saved_at.holds(Location.of(path)):
+            # What it read its rows from has just been replaced.
+            with suppress(ValueError, FileNotFoundError):
+                self._contents = self._restored(writer.saved)
+
+    @classmethod
+    def from_saved(cls, saved: "SavedResult") -> Self:
+        index = cls(**saved.parameters)
+        return index._become(index._restored(saved), saved.parameters, saved.location)
+
+    def check_parameters(self, shape: tuple[int, ...] | None = None) -> None:
+        require_choice("metric", self.metric, METRICS)
+        require_seed(self.random_state)
+        self._check(shape)
+
+    def wish(self, k: int, n_probes: int | None, refine: int = 1, source: Any = None) -> Wish:
+        """A search's parameters, checked."""
+        if not (n_rows := self._fitted().n_rows):
+            raise ValueError("This index is trained, and has no rows yet. Call add first.")
+        require_neighbours(k, n_rows, "rows in the index")
+        require_integer("refine", refine, 1)
+        if source is not None:
+            is_several = isinstance(source, list | tuple) and not _is_row(
+                source[0] if source else 0
+            )
+            source = [as_input(part, "source") for part in (source if is_several else [source])]
+        return Wish(int(k), self._probes(n_probes), int(refine), None, source)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_contents")
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if "_contents" not in state:
+            return state
+        return state | {"_contents": self._contents.portable(), "_saved_at": None}
+
+    def _train(self, rows: Input) -> tuple[Contents, dict[str, Any]]:
+        parameters = self.get_params(deep=False) | {"random_state": seed_for(self.random_state)}
+        del parameters["checkpoint"]
+        return self._trained(rows, parameters["random_state"]), parameters
+
+    def _add(
+        self,
+        contents: Contents,
+        parameters: dict[str, Any],
+        rows: Input,
+        ids: Input | None,
+        out: Path,
+        options: StorageOptions,
+    ) -> Self:
+        saving, saved_at = None, self._saved_at if contents.n_rows else None
+        if out is not None:
+            saving = Saving(out, options, self.saved_kind, parameters)
+            saved_at = Location.of(out, options)
+        return self._become(
+            contents.added(rows, ids, self.checkpoint, saving), parameters, saved_at
+        )
+
+    def _become(
+        self, contents: Contents, parameters: dict[str, Any], saved_at: Location | None
+    ) -> Self:
+        self._contents, self._fitted_parameters, self._saved_at = contents, parameters, saved_at
+        self.n_features_in_, self.n_rows_ = contents.width, contents.n_rows
+        return self
+
+    def _fitted(self) -> Contents:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit or train.")
+        return self._contents
+
+    def _as_wide(self, data: Any, name: str) -> Input:
+        width, rows = self._fitted().width, as_input(data, name)
+        if rows.shape[1] != width:
+            raise ValueError(f"{name} has {rows.shape[1]} columns, but the index takes {width}.")
+        return rows
+
+    def _probes(self, n_probes: int | None) -> int:
+        if n_probes is None:
+            return self.default_probes
+        require_integer("n_probes", n_probes, 1)
+        return int(n_probes)
+
+    def _check_out(self, out: Path, options: StorageOptions, saved_at: Location | None) -> None:
+        check_output(out, options)
+        require_outside(out, self.checkpoint)
+        if out is not None:
+            _require_elsewhere(out, saved_at)
+
+
+def _require_elsewhere(out: str | os.PathLike[str], saved_at: Location | None) -> None:
+    if saved_at and saved_at.holds(Location.of(out)):
+        raise ValueError(
+            f"This index is read from {saved_at}, and writing {Location.of(out)} would alter "
+            "that. Give another path."
+        )
+
+
+def _is_row(item: Any) -> bool:
+    """As the first item of a nested list is, where a list of inputs has a path or a matrix."""
+    if isinstance(item, list | tuple):
+        return not (item and hasattr(item[0], "__len__"))
+    return not isinstance(item, str | os.PathLike) and len(getattr(item, "shape", ())) < 2

@@ -1,0 +1,95 @@
+"""What each kind of index provides to the public calls, and what they hand to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from distgpu.backend.metrics import Metric
+from distgpu.backend.precision import Precision
+from distgpu.backend.protocol import Array
+from distgpu.formats.faiss_file import Workshop
+from distgpu.runtime.inputs import Input
+from distgpu.runtime.output import Path, StorageOptions
+
+
+class Wish(NamedTuple):
+    """A search's checked parameters."""
+
+    k: int
+    n_probes: int
+    refine: int = 1
+    allow: np.ndarray | None = None
+    """Distinct int64 ids, rising."""
+    source: Sequence[Input] | None = None
+    """The rows of each `add`, in place of the recorded ones."""
+
+
+class Found(NamedTuple):
+    """Each query's k best, on any device. A short list ends in infinity, -1 and -1."""
+
+    costs: Array
+    """Distances, or negated products."""
+    rows: Array
+    """Numbered in the order in which they were added."""
+    ids: Array
+
+
+class Original(NamedTuple):
+    """Some of the rows that were added, in full."""
+
+    vectors: Input
+    rows: int | Input
+    """The number of the first, or of each."""
+
+
+class Saving(NamedTuple):
+    """Where `add` is to write the whole index, and what as."""
+
+    path: Any
+    storage_options: StorageOptions
+    kind: str
+    parameters: Mapping[str, Any]
+
+
+class Contents(Protocol):
+    """A trained index and its rows. It never changes, so a failed call leaves nothing behind."""
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def n_rows(self) -> int: ...
+
+    @property
+    def metric(self) -> Metric: ...
+
+    @property
+    def precision(self) -> Precision: ...
+
+    def added(
+        self, rows: Input, ids: Input | None, checkpoint: Path, saving: Saving | None
+    ) -> Self:
+        """With no ids, the rows' numbers stand for them. With `saving`, it is read from there."""
+
+    def searcher(self, wish: Wish) -> Callable[[Array], Found]:
+        """It takes batches of queries of its precision, on any device.
+
+        Those on the host are finite. For others it may raise `NonFiniteError`.
+        """
+
+    def is_exact(self, wish: Wish) -> bool:
+        """Whether such a search's costs are the true ones."""
+
+    def efforts(self, k: int) -> list[int]:
+        """The values of `n_probes` that are worth measuring, rising."""
+
+    def originals(self, source: Sequence[Input] | None) -> list[Original]: ...
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The values and the arrays that a saved index has."""
+
+    def portable(self) -> Self:
+        """The same in host memory, for a pickle: a cluster or a file may not last as long."""
+
+    def as_faiss(self, workshop: Workshop, n_probes: int, on_disk: bool | None) -> Any: ...

@@ -1,0 +1,91 @@
+"""Put queries to an index in batches, and gather or save what it finds."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from distgpu.backend.arrays import on_gpu, to_host
+from distgpu.backend.protocol import Array
+from distgpu.backend.select import backend_holding
+from distgpu.backend.selection import PAIR_BYTES, Neighbours
+from distgpu.distances.neighbours import as_results
+from distgpu.index.contents import Contents, Found, Wish
+from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.gathering import Gathering
+from distgpu.runtime.inputs import Input
+from distgpu.runtime.jobs import in_form_of
+from distgpu.runtime.output import StorageOptions
+from distgpu.runtime.progress import Advanced, report
+from distgpu.runtime.settings import memory_limit
+
+BATCH_BYTES, BATCHES_A_LIMIT = 1 << 30, 16
+
+
+def batch_length(contents: Contents, wish: Wish) -> int:
+    """A power of two, as the length of a stored chunk is."""
+    size = 2 * contents.width * contents.precision.dtype.itemsize
+    size += PAIR_BYTES * (wish.k * wish.refine + wish.n_probes)
+    fitting = int(min(BATCH_BYTES, memory_limit() / BATCHES_A_LIMIT) / size)
+    return 1 << max(fitting, 1).bit_length() - 1
+
+
+def loaded(queries: Input, contents: Contents) -> Array:
+    """In the index's precision, and on the host also checked."""
+    with np.errstate(over="ignore"):
+        values = queries.in_memory().astype(contents.precision.dtype, order="C", copy=False)
+    if not on_gpu(values):
+        queries.origin().require_finite(backend_holding(values), values)
+    return values
+
+
+def answers(contents: Contents, queries: Input, wish: Wish) -> Iterator[tuple[range, Found]]:
+    search: Callable[[Array], Found] = contents.searcher(wish)
+    everything, step = range(queries.shape[0]), batch_length(contents, wish)
+    for start in everything[::step]:
+        rows = everything[start : start + step]
+        batch = queries if rows == everything else queries.part(rows)
+        values = loaded(batch, contents)
+        with batch.origin().naming(backend_holding(values), values):
+            found = search(values)
+        report(Advanced("queries", rows.stop, len(everything)))
+        yield rows, found
+
+
+def found_on_host(contents: Contents, queries: Input, wish: Wish) -> Found:
+    parts = [list(map(to_host, found)) for _, found in answers(contents, queries, wish)]
+    return Found(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def gathered(contents: Contents, queries: Input, wish: Wish) -> tuple[Any, Any]:
+    gathering = Gathering(queries)
+    gathering.require_room(queries.shape[0] * wish.k * (contents.precision.dtype.itemsize + 8))
+    for rows, found in answers(contents, queries, wish):
+        results = _results(contents, found)
+        gathering.put(rows, results if gathering.on_device else list(map(to_host, results)))
+    distances, ids = (in_form_of(queries, array) for array in gathering.arrays)
+    return distances, ids
+
+
+def saved(
+    contents: Contents, queries: Input, wish: Wish, out: Any, options: StorageOptions
+) -> tuple[Any, Any]:
+    from distgpu.formats.saved import write_result
+
+    types, shape = (
+        {"distances": contents.precision.dtype, "ids": np.dtype(np.int64)},
+        (queries.shape[0], wish.k),
+    )
+    parameters = {"k": wish.k, "n_probes": wish.n_probes, "refine": wish.refine}
+    with write_result(out, "search", parameters, {}, storage_options=options) as writer:
+        step = batch_length(contents, wish)
+        targets = [writer.target(name, shape, dtype, step) for name, dtype in types.items()]
+        for rows, found in answers(contents, queries, wish):
+            for target, array in zip(targets, _results(contents, found), strict=True):
+                target.write(rows, to_host(array))
+    distances, ids = (Dataset(writer.saved.source(name)).to_dask() for name in types)
+    return distances, ids
+
+
+def _results(contents: Contents, found: Found) -> tuple[Array, Array]:
+    return as_results(contents.metric, Neighbours(found.costs, found.ids))

@@ -1,0 +1,79 @@
+"""Measure an index's recall against exact search."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from distgpu.backend.arrays import to_host
+from distgpu.backend.select import get_backend
+from distgpu.backend.selection import Neighbours
+from distgpu.distances.knn import knn
+from distgpu.distances.neighbours import merged
+from distgpu.index.contents import Contents, Found, Original, Wish
+from distgpu.neighbors.audit import without_own
+from distgpu.runtime.inputs import Home, Input
+from distgpu.runtime.progress import Advanced, report
+from distgpu.runtime.sampling import Sample, sampled
+
+SAMPLED_QUERIES = 1000
+
+
+def recall_by_effort(
+    contents: Contents,
+    queries: np.ndarray | None,
+    wish: Wish,
+    efforts: Sequence[int],
+    search: Callable[[np.ndarray, Wish], Found],
+) -> dict[int, float]:
+    """With no queries, some of the rows stand for them, and none counts as its own neighbour."""
+    originals, own = contents.originals(wish.source), None
+    if queries is None:
+        queries, own = _sampled_rows(originals, contents.n_rows)
+        wish = wish._replace(k=wish.k + 1)
+
+    def of_others(found: Neighbours) -> Neighbours:
+        return found if own is None else without_own(np, found, own)
+
+    queries = queries.astype(contents.precision.dtype, copy=False)
+    truth, recalls = of_others(_exact(contents, originals, queries, wish.k)), {}
+    for done, effort in enumerate(efforts):
+        report(Advanced("measuring recall", done, len(efforts)))
+        found = search(queries, wish._replace(n_probes=effort))
+        costs, rows = of_others(Neighbours(found.costs, found.rows))
+        is_hit = np.array(list(map(np.isin, rows, truth.ids)))
+        if contents.is_exact(wish):
+            is_hit |= (costs <= truth.costs[:, -1:]) & (rows >= 0)  # as near as the k-th
+        recalls[effort] = float(is_hit.mean())
+    return recalls
+
+
+def _sampled_rows(originals: Iterable[Original], n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    vectors, numbers = [], []
+    for part, rows in originals:
+        count = part.shape[0]
+        sample = Sample(count, min(count, -(-SAMPLED_QUERIES * count // n_rows)), seed=0)
+        vectors.append(to_host(sampled(part, sample).in_memory()))
+        numbers.append(_numbered(rows, sample.numbers(range(sample.size))))
+    return np.concatenate(vectors), np.concatenate(numbers)
+
+
+def _exact(
+    contents: Contents, originals: Iterable[Original], queries: np.ndarray, k: int
+) -> Neighbours:
+    metric, best = contents.metric, None
+    for part, rows in originals:
+        distances, places = knn(queries, part.data, min(k, part.shape[0]), metric.name)
+        costs = distances.astype(queries.dtype) * (-1 if metric.product else 1)
+        found = Neighbours(costs, _numbered(rows, places))
+        best = merged(get_backend("cpu"), k, best, found, any_order=True) if best else found
+    assert best is not None
+    return best
+
+
+def _numbered(rows: int | Input, places: np.ndarray) -> np.ndarray:
+    """`rows` is an array in memory, or a Dask array."""
+    if isinstance(rows, int):
+        return places + rows
+    distinct, inverse = np.unique(places, return_inverse=True)
+    taken = Input("rows", rows.data[distinct], Home.LAZY if rows.home is Home.LAZY else Home.HOST)
+    return to_host(taken.in_memory())[inverse].reshape(places.shape)
