@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from distgpu.distances.knn import knn
     from distgpu.distances.nearest import nearest
     from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
+    from distgpu.index.ivf.estimators import IVFPQ, IVFFlat
     from distgpu.kmeans.estimator import KMeans
     from distgpu.loading import load
     from distgpu.neighbors.duplicates import Duplicates, find_duplicates
@@ -17,9 +18,11 @@ if TYPE_CHECKING:
     from distgpu.workflow import run
 
 __all__ = [
+    "IVFPQ",
     "Dataset",
     "Duplicates",
     "Graph",
+    "IVFFlat",
     "KMeans",
     "find_duplicates",
     "knn",
@@ -37,6 +40,8 @@ _MODULES = {
     "Dataset": "runtime.dataset",
     "Duplicates": "neighbors.duplicates",
     "Graph": "neighbors.graph",
+    "IVFFlat": "index.ivf.estimators",
+    "IVFPQ": "index.ivf.estimators",
     "KMeans": "kmeans.estimator",
     "find_duplicates": "neighbors.duplicates",
     "knn": "distances.knn",

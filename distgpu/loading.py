@@ -5,11 +5,13 @@ from typing import Any
 
 from distgpu.formats.manifest import ROOT
 from distgpu.formats.saved import read_result
+from distgpu.index.ivf.estimators import IVFPQ, IVFFlat
 from distgpu.kmeans.estimator import KMeans
 from distgpu.neighbors.duplicates import Duplicates
 from distgpu.neighbors.graph import Graph
 
-_READERS = {kind.saved_kind: kind.from_saved for kind in (KMeans, Graph, Duplicates)}
+_KINDS: tuple[Any, ...] = KMeans, Graph, Duplicates, IVFFlat, IVFPQ
+_READERS = {kind.saved_kind: kind.from_saved for kind in _KINDS}
 
 
 def load(path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from distgpu.backend.footprint import Footprint, Searching
+from distgpu.backend.inverted import Codebooks, Inverted
 from distgpu.backend.lists import Lists, Standing
 from distgpu.backend.metrics import Finish, Metric, Terms
 from distgpu.backend.precision import Precision
@@ -130,6 +131,9 @@ class Backend(Protocol):
     def digest(self, values: Array, first: int) -> int:
         """A 64-bit hash of each value's bits and position, summed. Positions count from `first`."""
 
+    def digest_runs(self, values: Array, first: int, step: int) -> np.ndarray:
+        """The same as uint64, for each run of `step` positions from 0 that these values reach."""
+
     def find_non_finite(self, values: Array) -> int | None:
         """The flat position of the first NaN or infinity."""
 
@@ -206,6 +210,28 @@ class Backend(Protocol):
         """The k lowest entries of each row, with their columns as ids.
 
         NaN counts as infinity. It may overwrite `costs`, and takes `LEAST_BYTES` for each.
+        """
+
+    def pq_encode(
+        self,
+        values: Array,
+        centres: Array | None,
+        labels: Array | None,
+        books: Codebooks,
+        errors: Array | None = None,
+    ) -> Array:
+        """A byte for each row and subspace: the lowest word that is nearest to its residual.
+
+        With no centres the rows are residuals. `errors` takes the scaled squared distances, by
+        subspace and row.
+        """
+
+    def scan_lists(
+        self, lists: Inverted, queries: Array, probes: Array, k: int, length: int, metric: Metric
+    ) -> tuple[Neighbours, np.ndarray]:
+        """Each query's k best positions in the lists that it probes, by the reference, or -1.
+
+        It measures `length` entries for each, and also returns the queries which need more.
         """
 
     def track(self, rows: Rows, metric: Metric, n_centres: int) -> Tracker: ...

@@ -23,7 +23,6 @@ from distgpu.kmeans.parameters import Seed, require_integer, require_seed, seed_
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job
 from distgpu.runtime.output import Path, StorageOptions, check_output, require_outside
-from distgpu.runtime.results import write_arrays
 
 if TYPE_CHECKING:
     from distgpu.formats.saved import SavedResult
@@ -191,16 +190,14 @@ class Index(BaseEstimator):
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write one Zarr group, whole or not at all."""
-        from distgpu.formats.saved import write_result
-
-        values, arrays = self._fitted().stored()
-        described = self.saved_kind, self._fitted_parameters, values
-        with write_result(path, *described, storage_options=storage_options) as writer:
-            write_arrays(writer, arrays)
+        stored = self._fitted().stored()
+        saved = Saving(path, storage_options, self.saved_kind, self._fitted_parameters).write(
+            *stored
+        )
         if self._saved_at and self._saved_at.holds(Location.of(path)):
             # What it read its rows from has just been replaced.
             with suppress(ValueError, FileNotFoundError):
-                self._contents = self._restored(writer.saved)
+                self._contents = self._restored(saved)
 
     @classmethod
     def from_saved(cls, saved: "SavedResult") -> Self:

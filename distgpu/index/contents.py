@@ -9,8 +9,10 @@ from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
 from distgpu.formats.faiss_file import Workshop
+from distgpu.formats.saved import SavedResult, write_result
 from distgpu.runtime.inputs import Input
 from distgpu.runtime.output import Path, StorageOptions
+from distgpu.runtime.results import write_arrays
 
 
 class Wish(NamedTuple):
@@ -44,12 +46,18 @@ class Original(NamedTuple):
 
 
 class Saving(NamedTuple):
-    """Where `add` is to write the whole index, and what as."""
+    """Where to write the whole index, and what as."""
 
     path: Any
     storage_options: StorageOptions
     kind: str
     parameters: Mapping[str, Any]
+
+    def write(self, values: Mapping[str, Any], arrays: Mapping[str, Any]) -> SavedResult:
+        described = self.path, self.kind, self.parameters, values
+        with write_result(*described, storage_options=self.storage_options) as writer:
+            write_arrays(writer, arrays)
+        return writer.saved
 
 
 class Contents(Protocol):

@@ -13,6 +13,7 @@ from distgpu.index.contents import Contents, Found, Original, Wish
 from distgpu.neighbors.audit import without_own
 from distgpu.runtime.inputs import Home, Input
 from distgpu.runtime.progress import Advanced, report
+from distgpu.runtime.residence import as_dask
 from distgpu.runtime.sampling import Sample, sampled
 
 SAMPLED_QUERIES = 1000
@@ -71,9 +72,9 @@ def _exact(
 
 
 def _numbered(rows: int | Input, places: np.ndarray) -> np.ndarray:
-    """`rows` is an array in memory, or a Dask array."""
     if isinstance(rows, int):
         return places + rows
     distinct, inverse = np.unique(places, return_inverse=True)
-    taken = Input("rows", rows.data[distinct], Home.LAZY if rows.home is Home.LAZY else Home.HOST)
+    data = as_dask(rows.data) if rows.home is Home.LAZY else rows.data
+    taken = rows._replace(data=data[distinct])
     return to_host(taken.in_memory())[inverse].reshape(places.shape)

@@ -17,6 +17,8 @@ class Block:
     backend: Backend
     metric: Metric
     origin: Origin
+    values: Array
+    """As they are stored."""
     rows: Rows
     weights: Array | None
     scratch: dict[str, Any] | None
@@ -34,7 +36,7 @@ class Block:
     ) -> "Block":
         with origin.naming(backend, values):
             rows = backend.prepare(values, job.metric, job.precision)
-        return cls(backend, job.metric, origin, rows, weights, scratch)
+        return cls(backend, job.metric, origin, values, rows, weights, scratch)
 
     @property
     def start(self) -> int:
@@ -47,7 +49,8 @@ class Block:
         """A view of some of its rows, without their weights."""
         rows = self.rows if len(own) == len(self) else self.rows.take(slice(own.start, own.stop))
         origin = self.origin._replace(first_row=self.start + own.start)
-        return Block(self.backend, self.metric, origin, rows, None, None)
+        values = self.values[own.start : own.stop]
+        return Block(self.backend, self.metric, origin, values, rows, None, None)
 
     def prepare(self, centres: Array) -> Rows:
         """Other vectors, seen as this block's rows are."""

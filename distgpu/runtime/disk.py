@@ -1,7 +1,6 @@
 """Arrays in files that have no name, so that nothing of them outlives the process."""
 
 import math
-import os
 import shutil
 import tempfile
 import weakref
@@ -14,6 +13,7 @@ import dask.config
 import numpy as np
 
 from distgpu.backend.protocol import pulse
+from distgpu.formats.disk_space import reserve
 from distgpu.runtime.threads import current_worker
 
 WINDOW_BYTES = 16 << 20
@@ -43,11 +43,8 @@ class DiskArray:
         (folder := scratch_folder(current_worker())).mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._file.truncate(size := shape[0] * self._row_bytes)
         try:
-            # Otherwise a full disk would end the process, at a write to a mapped page.
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(self._file.fileno(), 0, size)
+            reserve(self._file, size := shape[0] * self._row_bytes)
         except OSError as error:
             raise OSError(f"Cannot keep {size:,} bytes in {folder}: {error}") from None
 

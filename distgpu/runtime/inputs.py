@@ -131,6 +131,11 @@ class Input(NamedTuple):
         """A Dask array whose chunks have the shapes that it declares, or fail."""
         return self.data.map_blocks(partial(_checked_chunk, self.name), meta=self.data._meta)
 
+    def on(self, backend: Backend) -> Array:
+        """All the rows on a device, in the type that they have."""
+        is_stored = isinstance(self.data, Dataset)
+        return self.data.read(backend) if is_stored else backend.asarray(self.in_memory())
+
     def in_memory(self) -> Array:
         """All the rows, as a NumPy or CuPy array: for inputs of a model's size."""
         if is_dask(self.data):

@@ -42,6 +42,8 @@ class Output(NamedTuple):
     """From the algorithm's value."""
     arrays: Callable[[Any], dict[str, Any]] = lambda value: {}
     """Further arrays, from the same."""
+    form: Callable[[Dataset], Any] = Dataset.to_dask
+    """In which the saved per-row results are returned."""
 
 
 def run_shelved(
@@ -79,7 +81,7 @@ def _save(
     from distgpu.formats.saved import write_result
     from distgpu.runtime.checkpoint import folder_beside
 
-    path, options, kind, parameters, names, values_of, arrays_of = output
+    path, options, kind, parameters, names, values_of, arrays_of, form = output
     n_rows, step = job.rows.shape[0], chunk_rows(1, job.work, memory_limit())
     values: dict[str, Any] = {}
     with ExitStack() as stack:
@@ -96,7 +98,7 @@ def _save(
         value, _ = run_kept(job, keeper, _write, call, targets)
         values |= values_of(value)
         write_arrays(writer, arrays_of(value))
-    return value, tuple(Dataset(writer.saved.source(name)).to_dask() for name in names)
+    return value, tuple(form(Dataset(writer.saved.source(name))) for name in names)
 
 
 def _call(algorithm: Callable[..., Any], args: tuple[Any, ...], table: Table) -> Any:

@@ -17,7 +17,7 @@ from distgpu.backend.cpu.device import (
     settle,
     upload,
 )
-from distgpu.backend.cpu.digest import digest
+from distgpu.backend.cpu.digest import digest, digest_runs
 from distgpu.backend.cpu.finite import find_non_finite
 from distgpu.backend.cpu.footprint import footprint
 from distgpu.backend.cpu.least import least
@@ -25,7 +25,9 @@ from distgpu.backend.cpu.local_join import local_join
 from distgpu.backend.cpu.merge_lists import merge_lists
 from distgpu.backend.cpu.nearest import nearest, track
 from distgpu.backend.cpu.pairwise import pairwise
+from distgpu.backend.cpu.pq_encode import pq_encode
 from distgpu.backend.cpu.reference import matrix, pair_distances, prepare
+from distgpu.backend.cpu.scan_lists import scan_lists
 from distgpu.backend.cpu.sparse import sparse_terms
 from distgpu.backend.cpu.sum_terms import sum_terms
 from distgpu.backend.cpu.top_k import tile_length, top_k
@@ -37,6 +39,7 @@ __all__ = [
     "device_id",
     "device_name",
     "digest",
+    "digest_runs",
     "divide",
     "download",
     "extent",
@@ -54,9 +57,11 @@ __all__ = [
     "pair_distances",
     "pairwise",
     "pinned",
+    "pq_encode",
     "prepare",
     "rehearse",
     "release_memory",
+    "scan_lists",
     "settle",
     "sparse_terms",
     "sum_terms",

@@ -42,6 +42,16 @@ def _same_bits(context: Any, number: Any) -> Any:
     return target(number), generate
 
 
+@_intrinsic
+def fused(context: Any, x: Any, y: Any, z: Any) -> Any:
+    """x * y + z with one rounding on any processor, as on a GPU."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fma(*arguments)
+
+    return x(x, x, x), generate
+
+
 @_inlined
 def _where(condition: bool, chosen: float, otherwise: float) -> float:
     return chosen if condition else otherwise

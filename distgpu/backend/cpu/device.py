@@ -108,6 +108,11 @@ def side_by_side(
         return list(pool.map(call, ranges))
 
 
+def on_one_thread(function: Callable[..., T], *args: Any) -> T:
+    """A call to BLAS or LAPACK whose bits reach a result."""
+    return side_by_side(lambda *_: function(*args), [(0, 0)], one_blas_thread=True)[0]
+
+
 def one_a_thread(make: Callable[[], T]) -> Callable[[], T]:
     """For buffers that outlast a tile. A Dask worker's `malloc` maps and unmaps each new one."""
     made = cache(lambda thread: make())

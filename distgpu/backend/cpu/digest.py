@@ -26,3 +26,9 @@ def digest(values: np.ndarray, first: int) -> int:
         return int(_digest(bits[start:stop], np.uint64(first + start)))
 
     return sum(side_by_side(part, blocks(len(bits), 1))) % 2**64
+
+
+def digest_runs(values: np.ndarray, first: int, step: int) -> np.ndarray:
+    flat, starts = values.reshape(-1), range(-(first % step), values.size, step)
+    digests = [digest(flat[max(s, 0) : s + step], first + max(s, 0)) for s in starts]
+    return np.array(digests, np.uint64)

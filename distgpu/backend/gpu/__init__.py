@@ -11,7 +11,7 @@ from distgpu.backend.gpu.device import (
     is_out_of_memory,
     release_memory,
 )
-from distgpu.backend.gpu.digest import digest
+from distgpu.backend.gpu.digest import digest, digest_runs
 from distgpu.backend.gpu.divide import divide
 from distgpu.backend.gpu.extent import extent
 from distgpu.backend.gpu.finite import find_non_finite
@@ -22,8 +22,10 @@ from distgpu.backend.gpu.merge_lists import merge_lists
 from distgpu.backend.gpu.moves import count_labels, list_moves
 from distgpu.backend.gpu.nearest import nearest
 from distgpu.backend.gpu.pairwise import pairwise
+from distgpu.backend.gpu.pq_encode import pq_encode
 from distgpu.backend.gpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.gpu.rehearsal import rehearse
+from distgpu.backend.gpu.scan_lists import scan_lists
 from distgpu.backend.gpu.sparse import sparse_terms
 from distgpu.backend.gpu.sum_terms import sum_terms
 from distgpu.backend.gpu.top_k import tile_length, top_k
@@ -45,6 +47,7 @@ __all__ = [
     "device_id",
     "device_name",
     "digest",
+    "digest_runs",
     "divide",
     "download",
     "extent",
@@ -62,9 +65,11 @@ __all__ = [
     "pair_distances",
     "pairwise",
     "pinned",
+    "pq_encode",
     "prepare",
     "rehearse",
     "release_memory",
+    "scan_lists",
     "settle",
     "sparse_terms",
     "sum_terms",

@@ -22,17 +22,35 @@ def mixed(bits: tl.tensor, positions: tl.tensor) -> tl.tensor:
 
 
 @Kernel
-def _digest(out: tl.tensor, bits: tl.tensor, count: tl.tensor, first: tl.tensor) -> None:
-    totals = tl.full((BLOCK,), 0, tl.uint64)
-    for tile in range(tl.program_id(0), tl.cdiv(count, BLOCK), tl.num_programs(0)):
-        slots = tl.cast(tile, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+def _digest(
+    out: tl.tensor,
+    bits: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    step: tl.tensor,
+    shares: tl.tensor,
+) -> None:
+    """Some programs share each run."""
+    run, totals = tl.program_id(0) // shares, tl.full((BLOCK,), 0, tl.uint64)
+    start = run * step - first % step
+    end = tl.minimum(start + step, count)
+    for tile in range(
+        tl.maximum(start, 0) + tl.program_id(0) % shares * BLOCK, end, shares * BLOCK
+    ):
+        slots = tile + tl.arange(0, BLOCK)
         totals += tl.where(
-            slots < count, mixed(tl.load(bits + slots, slots < count, 0), slots + first), 0
+            slots < end, mixed(tl.load(bits + slots, slots < end, 0), slots + first), 0
         )
-    tl.atomic_add(out, tl.sum(totals).to(tl.int64), sem="relaxed")
+    tl.atomic_add(out + run, tl.sum(totals).to(tl.int64), sem="relaxed")
+
+
+def digest_runs(values: Array, first: int, step: int) -> np.ndarray:
+    bits = values.reshape(-1).view(f"u{values.itemsize}")
+    out = cp.zeros(ceil_div(first % step + len(bits), step), np.int64)
+    shares = ceil_div(warp_programs(ceil_div(len(bits), BLOCK.value)), len(out))
+    _digest(len(out) * shares, out, bits, len(bits), first, step, shares)
+    return to_host(out).view(np.uint64)
 
 
 def digest(values: Array, first: int) -> int:
-    out, bits = cp.zeros(1, np.int64), values.reshape(-1).view(f"u{values.itemsize}")
-    _digest(warp_programs(ceil_div(len(bits), BLOCK.value)), out, bits, len(bits), first)
-    return to_host(out).item() % 2**64
+    return digest_runs(values, first, first + values.size + 1).item() if values.size else 0

@@ -128,3 +128,10 @@ def least(costs: Array, k: int) -> Neighbours:
     best = Neighbours.empty(cp, count, k, costs.dtype)
     _launch(best, found.costs.reshape(count, -1), found.ids.reshape(count, -1), None, parts * k)
     return best
+
+
+def least_of_first(costs: Array, counts: Array, k: int) -> Neighbours:
+    """As `least`, among each row's first so many costs, which are k or more."""
+    best = Neighbours.empty(cp, len(costs), k, costs.dtype)
+    _launch(best, costs, None, counts, costs.shape[1])
+    return best

@@ -1,0 +1,149 @@
+"""Each query's best in its lists: bound every entry's cost, and measure those that bound lowest."""
+
+import numpy as np
+
+from distgpu.backend.cpu.device import BLOCK_VALUES, blocks, compiled, side_by_side
+from distgpu.backend.cpu.least import least
+from distgpu.backend.cpu.reference import reference
+from distgpu.backend.inverted import MOST_ENTRIES, Decoder, Inverted
+from distgpu.backend.metrics import Metric
+from distgpu.backend.protocol import Rows
+from distgpu.backend.selection import Neighbours
+
+TILE_VALUES = BLOCK_VALUES // 4
+
+
+@compiled
+def _decode(
+    out: np.ndarray, codes: np.ndarray, words: np.ndarray, subspaces: int, bits: int
+) -> None:
+    width, last = out.shape[1], codes.shape[1] - 1
+    edges = np.arange(subspaces + 1) * width // subspaces
+    for row in range(len(out)):
+        for subspace in range(subspaces):
+            byte, shift = subspace * bits >> 3, subspace * bits & 7
+            both = np.int64(codes[row, byte]) | np.int64(codes[row, min(byte + 1, last)]) << 8
+            code = both >> shift & (1 << bits) - 1
+            for column in range(edges[subspace], edges[subspace + 1]):
+                out[row, np.uintp(column)] += words[code, np.uintp(column)]
+
+
+def decoded(decoder: Decoder, codes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The rows that entries stand for, in a new array."""
+    if (books := decoder.books) is None:
+        return codes.astype(decoder.precision.dtype)
+    out = decoder.centres[labels]
+    _decode(out, codes, books.words, books.subspaces, books.bits)
+    return out
+
+
+def _lower_bounds(
+    decoder: Decoder, label: int, queries: np.ndarray, vectors: np.ndarray, product: bool
+) -> np.ndarray:
+    """On negated products, or on scaled squared distances. It overwrites both sides."""
+    doubt = (queries.shape[1] + 16) * 2 * np.finfo(queries.dtype).eps + 2 * decoder.precision.error
+    if product:
+        sizes = np.outer(abs(queries).sum(axis=1) * doubt, abs(vectors).max(axis=1))
+        return -(queries @ vectors.T) - sizes
+    for side in queries, vectors:
+        side -= decoder.centres[label]
+        side *= decoder.scale
+    squares = [np.einsum("ij,ij->i", side, side) * (1 - doubt) for side in (queries, vectors)]
+    bounds = (queries * -2) @ vectors.T
+    bounds += squares[0][:, None] - np.finfo(queries.dtype).tiny * queries.shape[1]
+    return np.add(bounds, squares[1], out=bounds)
+
+
+def _bound_all(
+    lists: Inverted,
+    queries: np.ndarray,
+    probes: np.ndarray,
+    starts: np.ndarray,
+    out: np.ndarray,
+    product: bool,
+) -> None:
+    """A list is decoded once for many queries. A query's lists lie end to end in `out`."""
+    decoder, order = lists.decoder, np.argsort(probes, axis=None)
+    labels, firsts = np.unique(probes.ravel()[order], return_index=True)
+    asking, ranks = np.divmod(order, probes.shape[1])
+    places = asking * out.shape[1] + starts[asking, ranks]
+    step, ends = max(1, min(TILE_VALUES // queries.shape[1], 512)), [*firsts[1:], len(order)]
+
+    def bound(start: int, stop: int) -> None:
+        for label, first, end in zip(
+            labels[start:stop], firsts[start:stop], ends[start:stop], strict=True
+        ):
+            entries = range(*lists.edges[label : label + 2])
+            for offset in range(0, len(entries), step):
+                own = slice(entries[offset], entries[offset : offset + step].stop)
+                for pair in range(first, end, step):
+                    pairs = slice(pair, min(pair + step, end))
+                    vectors = decoded(
+                        decoder, lists.codes[own], np.full(own.stop - own.start, label)
+                    )
+                    with np.errstate(all="ignore"):
+                        bounds = _lower_bounds(
+                            decoder, label, queries[asking[pairs]], vectors, product
+                        )
+                    allowed = None if lists.allowed is None else lists.allowed[own]
+                    _place(out.ravel(), places[pairs] + offset, bounds, allowed)
+
+    side_by_side(bound, blocks(len(labels), BLOCK_VALUES // 8))
+
+
+@compiled
+def _place(
+    out: np.ndarray, places: np.ndarray, bounds: np.ndarray, allowed: np.ndarray | None
+) -> None:
+    """A bound that overflowed rules nothing out."""
+    for pair, place in enumerate(places):
+        for entry in range(bounds.shape[1]):
+            if allowed is None or allowed[entry]:
+                bound = bounds[pair, entry]
+                out[np.uintp(place + entry)] = bound if abs(bound) < np.inf else -np.inf
+
+
+def _floors(bounds: np.ndarray, decoder: Decoder, metric: Metric) -> np.ndarray:
+    """As costs, which the reference's own rounding cannot go under."""
+    if metric.product:
+        return bounds
+    with np.errstate(over="ignore"):
+        floors = np.sqrt(bounds.clip(0)) * (1 - 2 * decoder.precision.error) / decoder.scale
+        return floors if metric.root else floors * metric.factor * floors
+
+
+def scan_lists(
+    lists: Inverted, queries: np.ndarray, probes: np.ndarray, k: int, length: int, metric: Metric
+) -> tuple[Neighbours, np.ndarray]:
+    decoder, precision, (count, n_probes) = lists.decoder, lists.decoder.precision, probes.shape
+    starts = np.pad(np.diff(lists.edges)[probes].cumsum(axis=1), ((0, 0), (1, 0)))
+    bounds = np.full((count, max(length, starts.max())), np.inf, precision.dtype)
+    _bound_all(lists, queries, probes, starts, bounds, metric.product)
+    lowest, columns = least(bounds, length)
+    del bounds
+
+    asking, slots = np.nonzero(lowest < np.inf)
+    spaced = np.arange(count)[:, None] * MOST_ENTRIES
+    ranks = np.searchsorted((starts + spaced).ravel(), (columns + spaced)[asking, slots], "right")
+    ranks = ranks - 1 - asking * (n_probes + 1)
+    labels = probes[asking, ranks]
+    listed = lists.edges[labels] + columns[asking, slots] - starts[asking, ranks]
+    costs, positions = np.full_like(lowest, np.inf), np.full_like(columns, MOST_ENTRIES)
+    positions[asking, slots] = listed
+
+    def measure(start: int, stop: int) -> None:
+        own = slice(start, stop)
+        vectors = Rows(decoded(decoder, lists.codes[listed[own]], labels[own]), precision)
+        values = reference(
+            Rows(queries, precision), vectors, asking[own], np.arange(stop - start), metric
+        )
+        costs[asking[own], slots[own]] = np.fmin(-values if metric.product else values, np.inf)
+
+    side_by_side(measure, blocks(len(listed), 4 * queries.shape[1]))
+    order = np.lexsort((positions, costs))[:, :k]
+    best = Neighbours(*(np.take_along_axis(array, order, 1) for array in (costs, positions)))
+    best.ids[best.ids == MOST_ENTRIES] = -1
+    has_more = (lowest[:, -1] < np.inf) & (starts[:, -1] > length)
+    return best, np.flatnonzero(
+        has_more & ~(best.costs[:, -1] < _floors(lowest[:, -1], decoder, metric))
+    )

@@ -1,0 +1,90 @@
+"""K-means in all the subspaces at once. A round also starts words where errors are large."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distgpu.backend.arrays import to_host
+from distgpu.backend.fixed_point import Grid
+from distgpu.backend.inverted import LARGEST_WORD, Codebooks, scale_to, subspace_columns
+from distgpu.backend.precision import precision_for
+from distgpu.backend.protocol import Array, Backend, Rows, pulse
+
+SEEDING_ROUNDS, ROUNDS = 8, 12
+SEEDING_SHARE = 4
+"""Seeding meets one row in so many."""
+
+
+class Fitted(NamedTuple):
+    words: Array
+    codes: Array
+    """The rows of which each word is the mean."""
+
+
+class Subspaces:
+    """Some residuals, cut into subspaces."""
+
+    def __init__(self, backend: Backend, residuals: Array, count: int) -> None:
+        self._backend, self._residuals = backend, residuals
+        self._precision, xp = precision_for(residuals.dtype), backend.xp
+        columns = subspace_columns(residuals.shape[1], count)
+        self._slots = xp.asarray(np.flatnonzero(columns >= 0))
+        if columns.size > residuals.shape[1]:
+            padded = xp.zeros((len(residuals), columns.size), residuals.dtype)
+            padded[:, self._slots], residuals = residuals, padded
+        self._parts = residuals.reshape(len(residuals), *columns.shape)
+        self._rows = Rows(residuals.reshape(-1, columns.shape[1]), self._precision)
+        largest, finest = to_host(backend.extent(self._rows, None))
+        self._grid = Grid.covering(largest, finest, self._precision).on(backend)
+        self._scale = scale_to(LARGEST_WORD, largest.max(), self._precision)
+
+    def improved(self, words: Array, rounds: int, random: np.random.Generator) -> Fitted:
+        """Lloyd's rounds, with exact sums. Words that are infinite have not been started."""
+        backend, xp, (n_rows, count, depth) = self._backend, self._backend.xp, self._parts.shape
+        n_words, total = len(words), len(words) * count
+        sums, sizes = self._grid.zeros(xp, total), xp.zeros(total, np.int64)
+        firsts, labels = xp.arange(0, total, n_words, np.int32), None
+        errors = xp.empty((count, n_rows), words.dtype)
+        for left in reversed(range(rounds)):
+            pulse.get()()
+            books = Codebooks(words, count, self._scale)
+            codes = backend.pq_encode(self._residuals, None, None, books, errors)
+            labels, previous = (codes + firsts).ravel(), labels
+            moves = backend.list_moves(labels, previous, total)
+            backend.accumulate(sums, sizes, self._rows, None, self._grid.anchors, moves)
+            means = backend.divide(sums, sizes, self._grid.units, self._precision)
+            means, is_unused = means.reshape(count, n_words, depth), sizes.reshape(count, -1) == 0
+            if left and is_unused.any():
+                means = xp.where(
+                    is_unused[..., None], self._seeds(is_unused, errors, random), means
+                )
+            words = means.swapaxes(0, 1).reshape(n_words, -1).take(self._slots, axis=1)
+        return Fitted(words, codes)
+
+    def _seeds(self, is_unused: Array, errors: Array, random: np.random.Generator) -> Array:
+        """For the first few unused words, rows that are drawn by their errors, as in k-means++."""
+        backend, xp = self._backend, self._backend.xp
+        batch = min(is_unused.shape[1] // SEEDING_ROUNDS, errors.shape[1])
+        speeds = -1 / (random.standard_exponential(errors.shape[1]) + 2.0**-20)
+        drawn = backend.least(errors * xp.asarray(speeds.astype(errors.dtype)), batch).ids
+        turns, subspaces = is_unused.cumsum(axis=1) - 1, xp.arange(len(errors))[:, None]
+        seeds = self._parts[drawn[subspaces, turns.clip(0, batch - 1)], subspaces]
+        return xp.where((turns < batch)[..., None], seeds, np.inf)
+
+
+def fit_codebooks(
+    backend: Backend, residuals: Array, subspaces: int, bits: int, random: np.random.Generator
+) -> Fitted:
+    words = backend.xp.full((1 << bits, residuals.shape[1]), np.inf, residuals.dtype)
+    words[0] = 0
+    step = max(1, min(SEEDING_SHARE, len(residuals) // (16 * len(words))))
+    some = Subspaces(backend, residuals[::step].copy(), subspaces)
+    words = some.improved(words, SEEDING_ROUNDS + ROUNDS, random).words
+    del some
+    return Subspaces(backend, residuals, subspaces).improved(words, ROUNDS, random)
+
+
+def decoded(backend: Backend, fitted: Fitted) -> Array:
+    (_, width), subspaces = fitted.words.shape, fitted.codes.shape[1]
+    owners = backend.xp.asarray(np.nonzero(subspace_columns(width, subspaces) >= 0)[0])
+    return backend.xp.take_along_axis(fitted.words, fitted.codes[:, owners], 0)

@@ -1,0 +1,59 @@
+"""Arrays that may stay on this process's device from one call to the next, as an index's do."""
+
+from typing import Any
+
+from distgpu.backend.arrays import to_host
+from distgpu.backend.protocol import Backend
+from distgpu.backend.select import count_gpus, get_backend, resolve_backend
+from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.inputs import Home, current_client, is_dask
+from distgpu.runtime.room import SMALL_BYTES, gpu_room, host_room
+from distgpu.runtime.settings import backend_setting, memory_limit
+
+KEPT_SHARE, SCRATCH_SHARE = 1 / 2, 1 / 4
+"""Of the limit, or of the free memory if that is less."""
+MOST_SCRATCH = {"cpu": 1 << 30, "gpu": 8 << 30}
+
+
+def backend_here(home: Home) -> Backend | None:
+    """This process's, unless arrays with such a home are left to a cluster."""
+    name = resolve_backend(backend_setting())
+    if (home is Home.LAZY or (name == "gpu" and not count_gpus())) and current_client():
+        return None
+    return get_backend(name)
+
+
+def may_stay(backend: Backend, home: Home, size: int) -> bool:
+    is_there = home is (Home.DEVICE if _name(backend) == "gpu" else Home.HOST)
+    return is_there or size <= _room(backend, size) * KEPT_SHARE
+
+
+def scratch_room(backend: Backend, wanted: int) -> int:
+    return int(min(_room(backend, wanted) * SCRATCH_SHARE, MOST_SCRATCH[_name(backend)]))
+
+
+def _room(backend: Backend, wanted: int) -> float:
+    if wanted <= SMALL_BYTES:
+        return min(memory_limit(), 4 * SMALL_BYTES)
+    return min(memory_limit(), gpu_room() if _name(backend) == "gpu" else host_room())
+
+
+def _name(backend: Backend) -> str:
+    return "cpu" if backend is get_backend("cpu") else "gpu"
+
+
+def as_dask(array: Any) -> Any:
+    import dask.array as da
+
+    if isinstance(array, Dataset):
+        return array.to_dask()
+    return array if is_dask(array) else da.from_array(to_host(array), name=False)
+
+
+def end_to_end(arrays: list[Any], dtype: Any) -> Any:
+    """One array for `write_arrays`, which reads none of those that are lazy."""
+    if len(arrays) == 1 and not isinstance(arrays[0], Dataset):
+        return arrays[0]
+    import dask.array as da
+
+    return da.concatenate([as_dask(array).astype(dtype) for array in arrays])
