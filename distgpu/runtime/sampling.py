@@ -12,6 +12,7 @@ from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Home, Input, is_dask
 from distgpu.runtime.settings import memory_limit
 
+DRAWING_BYTES = 64
 COPIED_SHARE = 1 / 4
 """Of the memory limit. A larger sample of an array is read from that array as it is needed."""
 
@@ -94,7 +95,8 @@ class _Picks:
         if not isinstance(self._data, Dataset):
             return 0
         piece_rows, overhead, _ = self._data.reading()
-        return overhead + 2 * piece_rows * self._row_bytes
+        picked = self._sample.before(min(piece_rows, self._sample.n_rows - 1)) + 2
+        return overhead + piece_rows * self._row_bytes + picked * (self._row_bytes + DRAWING_BYTES)
 
     def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
         if not isinstance(self._data, Dataset):

@@ -10,9 +10,11 @@ from distgpu.backend.inverted import LARGEST_WORD, Codebooks, scale_to, subspace
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend, Rows, pulse
 
-SEEDING_ROUNDS, ROUNDS = 8, 12
+SEEDING_ROUNDS, SETTLING_ROUNDS, ROUNDS = 8, 6, 6
 SEEDING_SHARE = 4
-"""Seeding meets one row in so many."""
+"""Seeding and settling meet one row in so many."""
+OVERSHOOT = 0.8
+"""Until the last round a word goes past its mean by this share of its move, which saves rounds."""
 
 
 class Fitted(NamedTuple):
@@ -54,19 +56,22 @@ class Subspaces:
             backend.accumulate(sums, sizes, self._rows, None, self._grid.anchors, moves)
             means = backend.divide(sums, sizes, self._grid.units, self._precision)
             means, is_unused = means.reshape(count, n_words, depth), sizes.reshape(count, -1) == 0
-            if left and is_unused.any():
+            is_seeding = left and is_unused.any()
+            if is_seeding:
                 means = xp.where(
                     is_unused[..., None], self._seeds(is_unused, errors, random), means
                 )
-            words = means.swapaxes(0, 1).reshape(n_words, -1).take(self._slots, axis=1)
+            means = means.swapaxes(0, 1).reshape(n_words, -1).take(self._slots, axis=1)
+            words = means + (means - words) * OVERSHOOT if left and not is_seeding else means
         return Fitted(words, codes)
 
     def _seeds(self, is_unused: Array, errors: Array, random: np.random.Generator) -> Array:
-        """For the first few unused words, rows that are drawn by their errors, as in k-means++."""
+        """For the first few unused words, rows that are drawn much as in k-means++."""
         backend, xp = self._backend, self._backend.xp
         batch = min(is_unused.shape[1] // SEEDING_ROUNDS, errors.shape[1])
         speeds = -1 / (random.standard_exponential(errors.shape[1]) + 2.0**-20)
-        drawn = backend.least(errors * xp.asarray(speeds.astype(errors.dtype)), batch).ids
+        # By distance and not its square: words for outliers lower the error, and also the recall.
+        drawn = backend.least(xp.sqrt(errors) * xp.asarray(speeds.astype(errors.dtype)), batch).ids
         turns, subspaces = is_unused.cumsum(axis=1) - 1, xp.arange(len(errors))[:, None]
         seeds = self._parts[drawn[subspaces, turns.clip(0, batch - 1)], subspaces]
         return xp.where((turns < batch)[..., None], seeds, np.inf)
@@ -79,7 +84,7 @@ def fit_codebooks(
     words[0] = 0
     step = max(1, min(SEEDING_SHARE, len(residuals) // (16 * len(words))))
     some = Subspaces(backend, residuals[::step].copy(), subspaces)
-    words = some.improved(words, SEEDING_ROUNDS + ROUNDS, random).words
+    words = some.improved(words, SEEDING_ROUNDS + SETTLING_ROUNDS, random).words
     del some
     return Subspaces(backend, residuals, subspaces).improved(words, ROUNDS, random)
 
