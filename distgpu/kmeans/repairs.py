@@ -69,8 +69,8 @@ def _farthest(block: Block, centres: Array, weight_exponent: int, count: int) ->
 
 def split_large_clusters(backend: Backend, means: Rows, masses: np.ndarray) -> bool:
     """Give up the smallest clusters to halve the largest. Say if there were any."""
-    order, mean = np.argsort(-masses, kind="stable"), masses.mean()
-    large = order[masses[order] > SPLIT_ABOVE * mean]
+    is_large = masses > SPLIT_ABOVE * (mean := masses.mean())
+    large = np.flatnonzero(is_large)[np.argsort(-masses[is_large], kind="stable")]
     small = np.flatnonzero((masses > 0) & (masses < mean))
     if not (count := min(len(large), len(small))):
         return False
@@ -80,7 +80,7 @@ def split_large_clusters(backend: Backend, means: Rows, masses: np.ndarray) -> b
         distances, places = backend.nearest(rows, centres, EUCLIDEAN, "fused")
         return to_host(distances), others[to_host(places)]
 
-    spacings, neighbours = nearest(large[:count], np.setdiff1d(np.flatnonzero(masses > 0), large))
+    spacings, neighbours = nearest(large[:count], np.flatnonzero((masses > 0) & ~is_large))
     # An outlier's cluster is given up last, since the outlier would drag another's mean away.
     remote = nearest(small, np.flatnonzero(masses >= mean))[0] / REMOTE > np.median(spacings)
     donors = small[np.lexsort((masses[small], remote))[:count]]

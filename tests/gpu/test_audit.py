@@ -85,11 +85,20 @@ def neighbour_workload(patch):
     backend.merge_lists(Lists(costs, entries), np.zeros(1, int), Neighbours(costs, entries))
 
 
+def index_workload():
+    X = embeddings(np, 16, 128)
+    coded = distgpu.IVFPQ(1, 4, 4, "inner_product")
+    with dask.config.set({"distgpu.backend": "cpu"}):
+        coded.train(X)
+    coded.add(X).search(np.tile(X, (5, 1)), 1, allow=[0])
+
+
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_float32_kernels(architecture, monkeypatch):
     with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
         float32_workload(monkeypatch.setattr)
         neighbour_workload(monkeypatch.setattr)
+        index_workload()
         matrix_workload(everything=architecture == 90)
     get_backend.cache_clear()
     reports = audit(architecture, launches)

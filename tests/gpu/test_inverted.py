@@ -32,7 +32,9 @@ def test_a_code_is_the_nearest_word(both, width, subspaces, bits, dtype):
     real = np.result_type(dtype, "f4")
     rows, centres = gaussian(1100, width).astype(dtype), gaussian(3, width, seed=1).astype(real)
     words, labels = gaussian(1 << bits, width, seed=2).astype(real), np.arange(1100, dtype="i4") % 3
-    words[9], words[14] = words[2], np.inf
+    if width < 7:  # ties leave a screen nothing to prove
+        words[9] = words[2]
+    words[14] = np.inf
 
     def encode():
         backend = current()

@@ -82,9 +82,11 @@ def test_the_least_limit_is_kept_and_changes_nothing(backend, kind, tmp_path, mo
     assert limit < rows.nbytes
     with limited(limit):
         assert kind == "codes" or plans(make(), path)[-1].tier is not Tier.DEVICE
-        with measuring(backend) as peak:
-            tight = make().fit(path, out=tmp_path / "tight")
-    assert peak[0] <= limit
+        with measuring(backend) as training:
+            tight = make().train(path)
+        with measuring(backend) as adding:
+            tight.add(path, out=tmp_path / "tight")
+    assert max(*training, *adding) <= limit
     assert_same_index(tight, expected)
 
     monkeypatch.setattr(search, "BRIDGED_BYTES", 0)

@@ -60,7 +60,7 @@ class Tiles(NamedTuple):
     across: bool = False
 
 
-SHARED, LONE = Tiles(128, 64, 4, 2), Tiles(64, 16, 4, 2)
+LONE, SHARED, CROWDED = Tiles(64, 16, 4, 1), Tiles(128, 64, 8, 1), Tiles(128, 128, 8, 1)
 DEEPEST = 128
 
 
@@ -143,7 +143,7 @@ def _lay_out(
     queries, scale, total = queries + query * LAYOUT.width, from_bits(scale, REAL), 0 * query
     own_scale = scale
     if PRODUCT:
-        sizes = tl.zeros((LAYOUT.depth,), REAL)
+        sizes = tl.full((LAYOUT.depth,), 0, REAL)
         for first in range(0, LAYOUT.width, LAYOUT.depth):
             sizes = tl.maximum(
                 sizes, tl.abs(tl.load(queries + first + chunk, first + chunk < LAYOUT.width, 0.0))
@@ -349,10 +349,11 @@ def bound_lists(
     programs = PROGRAMS_A_MULTIPROCESSOR * current_card().multiprocessors
     tiles, moves, cursors, copies, n_tiles = LONE, None, None, 0, n_pairs
     if n_pairs * SHARING > n_lists and count > 1:
-        tiles, (moves, cursors) = SHARED, list_moves(probes.ravel(), None, n_lists)
+        moves, cursors = list_moves(probes.ravel(), None, n_lists)
+        tiles = LONE if n_pairs <= 8 * n_lists else SHARED if n_pairs <= 64 * n_lists else CROWDED
         copies, n_tiles = (
             (len(cursors) - 1) // n_lists,
-            min(n_pairs, n_lists + n_pairs // SHARED.queries),
+            min(n_pairs, n_lists + n_pairs // tiles.queries),
         )
     window, longest = min(n_pairs // n_tiles, LONGEST_WINDOW), int(lists.longest[0])
     spans = max(programs // n_tiles, min(longest // SPAN_ROWS, MOST_SPANS))

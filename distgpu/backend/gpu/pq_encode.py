@@ -16,6 +16,8 @@ TILE_ROWS, GROUP = tl.constexpr(1024), tl.constexpr(8)
 """A thread compares eight rows with a group of words at a time."""
 TURNED_ROWS, TURNED_SLOTS = tl.constexpr(64), tl.constexpr(64)
 MOST_UNROLLED = tl.constexpr(8)
+UNDERFLOW = tl.constexpr(2.0**-100)
+"""It covers what products lose near 0."""
 BATCH_VALUES = 1 << 26
 
 
@@ -60,12 +62,49 @@ def _turn(
 
 
 @triton.jit
-def _costs(rows: tl.tensor, words: tl.tensor, costs: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """From pointers to the first slot of each side."""
+def _costs(
+    rows: tl.tensor, words: tl.tensor, costs: tl.tensor, DEPTH: tl.constexpr, SCREEN: tl.constexpr
+) -> tl.tensor:
+    """From pointers to the first slot of each side. A screen takes half of the arithmetic."""
     for slot in tl.range(DEPTH, loop_unroll_factor=DEPTH if DEPTH <= MOST_UNROLLED else 2):
-        gaps = tl.load(rows + slot * TILE_ROWS) - tl.load(words + slot * TILE_ROWS)
-        costs = tl.fma(gaps, gaps, costs)
+        x, y = tl.load(rows + slot * TILE_ROWS), tl.load(words + slot * TILE_ROWS)
+        costs = tl.fma(x * -1.0, y, costs) if SCREEN else tl.fma(x - y, x - y, costs)
     return costs
+
+
+@triton.jit
+def _search(
+    rows: tl.tensor, words: tl.tensor, biases: tl.tensor, DEPTH: tl.constexpr, WORDS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Find the best group, which needs no index for each cost, and then its best word directly.
+
+    Returns that word, its cost, and the lowest of the other groups' costs. With `biases` the
+    groups are screened, and that is half of a lower bound, less the row's squared length.
+
+    `words` has them twice: by group, and then by their place in a group, so that the threads'
+    different groups lie side by side.
+    """
+    REAL: tl.constexpr = rows.dtype.element_ty
+    highest, groups = tl.full((TILE_ROWS,), INFINITY, REAL), tl.full((TILE_ROWS,), 0, tl.int32)
+    best, rival = highest, highest
+    for group in range(WORDS // GROUP):
+        members, costs = (
+            group * GROUP + tl.arange(0, GROUP)[:, None],
+            tl.zeros((GROUP, TILE_ROWS), REAL),
+        )
+        if biases is not None:
+            costs = tl.broadcast_to(tl.load(biases + members), costs.shape)
+        lowest = tl.min(_costs(rows[None, :], words + members, costs, DEPTH, biases is not None), 0)
+        rival = tl.minimum(rival, tl.where(lowest < best, best, lowest))
+        groups = tl.where(lowest < best, group, groups)
+        best = tl.minimum(best, lowest)
+    best, winners = highest, 0 * groups
+    for member in range(GROUP):
+        own = words + WORDS + member * (WORDS // GROUP) + groups
+        cost = _costs(rows, own, tl.zeros((TILE_ROWS,), REAL), DEPTH, False)
+        winners = tl.where(cost < best, member, winners)
+        best = tl.minimum(best, cost)
+    return groups * GROUP + winners, best, rival
 
 
 @Kernel
@@ -74,37 +113,27 @@ def _nearest_words(
     errors: tl.tensor,
     turned: tl.tensor,
     words: tl.tensor,
+    biases: tl.tensor,
     count: tl.tensor,
     stride: tl.tensor,
     subspaces: tl.tensor,
     DEPTH: tl.constexpr,
     WORDS: tl.constexpr,
+    DOUBT: tl.constexpr,
 ) -> None:
-    """Find the best group, which needs no index for each cost, and then the best word in that.
-
-    `words` has them twice: by group, and then by their place in a group, so that the threads'
-    different groups lie side by side.
-    """
-    REAL: tl.constexpr = turned.dtype.element_ty
+    """A tile whose screen leaves any row unproven is searched again, directly."""
     tile, subspace = tl.program_id(0) // subspaces, tl.program_id(0) % subspaces
     rows = turned + tl.program_id(0).to(tl.int64) * (DEPTH * TILE_ROWS) + tl.arange(0, TILE_ROWS)
-    words += subspace * (DEPTH * TILE_ROWS)
-    best, groups = tl.full((TILE_ROWS,), INFINITY, REAL), tl.full((TILE_ROWS,), 0, tl.int32)
-    for group in range(WORDS // GROUP):
-        members = words + group * GROUP + tl.arange(0, GROUP)[:, None]
-        lowest = tl.min(
-            _costs(rows[None, :], members, tl.zeros((GROUP, TILE_ROWS), REAL), DEPTH), 0
-        )
-        groups = tl.where(lowest < best, group, groups)
-        best = tl.minimum(best, lowest)
-    winners = 0 * groups
-    for member in range(GROUP - 1, -1, -1):
-        own = words + WORDS + member * (WORDS // GROUP) + groups
-        winners = tl.where(
-            _costs(rows, own, tl.zeros((TILE_ROWS,), REAL), DEPTH) == best, member, winners
-        )
-    ids = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    tl.store(codes + ids * subspaces + subspace, groups * GROUP + winners, ids < count)
+    words, ids = words + subspace * (DEPTH * TILE_ROWS), tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    if biases is None:
+        winners, best, _ = _search(rows, words, None, DEPTH, WORDS)
+    else:
+        winners, best, rival = _search(rows, words, biases + subspace * WORDS, DEPTH, WORDS)
+        squares = _costs(rows, rows, tl.zeros_like(best), DEPTH, True) * (DOUBT - 1)
+        is_proven = best * (1 + DOUBT) + UNDERFLOW < squares + 2 * rival
+        if tl.min((is_proven & (squares < INFINITY) | (ids >= count)).to(tl.int32)) == 0:
+            winners, best, _ = _search(rows, words, None, DEPTH, WORDS)
+    tl.store(codes + ids * subspaces + subspace, winners, ids < count)
     if errors is not None:
         tl.store(errors + subspace * stride + ids, best, ids < count)
 
@@ -131,6 +160,11 @@ def pq_encode(
     (count, width), (subspaces, depth) = values.shape, books.columns.shape
     by_member = books.words.reshape(-1, GROUP.value, width).swapaxes(0, 1).reshape(-1, width)
     words = _turned(cp.concatenate([books.words, by_member]), None, None, books)
+    # Of both sides' squared lengths, the share that covers a screen's rounding.
+    doubt, biases = (3 * depth + 8) * float(np.finfo(words.dtype).epsneg), None
+    if depth > 1:  # with one column, words lie too close together for a screen
+        own = words.reshape(subspaces, depth, -1)[:, :, : len(books.words)]
+        biases = (own * own).sum(axis=1) * ((1 - doubt) / 2)
     codes = cp.empty((count, subspaces), np.uint8)
     step = max(1, BATCH_VALUES // width // TILE_ROWS.value) * TILE_ROWS.value
     for start in range(0, count, step):
@@ -138,10 +172,17 @@ def pq_encode(
         turned = _turned(values[own], centres, None if labels is None else labels[own], books)
         _nearest_words(
             len(turned) * subspaces,
-            *(codes[own], None if errors is None else errors.ravel()[start:], turned, words),
+            *(
+                codes[own],
+                None if errors is None else errors.ravel()[start:],
+                turned,
+                words,
+                biases,
+            ),
             *(len(codes[own]), count, subspaces),
             DEPTH=depth,
             WORDS=len(books.words),
+            DOUBT=doubt,
         )
         del turned
     return codes
