@@ -37,6 +37,8 @@ class Options:
     tol: float
     balanced: bool
     seed: int
+    split_every: int = 1
+    """A balanced fit splits clusters in one round of so many, and in none of the last so many."""
 
 
 class Fit(NamedTuple):
@@ -108,10 +110,12 @@ def _run(table: Table, tally: Tally, options: Options, tolerance: float, number:
 
     def step(run: Run) -> Run:
         n_iter = run.n_iter + 1
-        is_last = n_iter == options.max_iter
-        centres, change = _round(table, tally, run.centres, options.balanced and not is_last)
+        has_splits = options.balanced and n_iter + options.split_every <= options.max_iter
+        is_waiting = has_splits and run.n_iter % options.split_every > 0
+        centres, change = _round(table, tally, run.centres, has_splits and not is_waiting)
         report(Advanced(prefix + "rounds", n_iter, options.max_iter))
-        return Run(centres, n_iter, is_last or (change.shift <= tolerance and not change.was_split))
+        is_still = change.shift <= tolerance and not change.was_split and not is_waiting
+        return Run(centres, n_iter, is_still or n_iter == options.max_iter)
 
     return table.iterate(Run, seed, step)
 

@@ -32,9 +32,9 @@ def test_a_code_is_the_nearest_word(both, width, subspaces, bits, dtype):
     real = np.result_type(dtype, "f4")
     rows, centres = gaussian(1100, width).astype(dtype), gaussian(3, width, seed=1).astype(real)
     words, labels = gaussian(1 << bits, width, seed=2).astype(real), np.arange(1100, dtype="i4") % 3
-    if width < 7:  # ties leave a screen nothing to prove
-        words[9] = words[2]
     words[14] = np.inf
+    if width < 22:  # a screen cannot prove a tie: many in the first tile, and few in the second
+        words[9] = words[2]
 
     def encode():
         backend = current()

@@ -136,9 +136,11 @@ def test_small_distinct_rows_stay_distinct(backend, value, dtype):
 @pytest.mark.parametrize("make", [small_pq, lambda: IVFFlat(12)])
 def test_equal_rows_come_in_their_order(backend, make):
     rows = X.copy()
-    rows[1000:1500] = rows[3]
+    rows[1000:2500] = rows[3]
     _, ids = make().fit(rows).search(rows[3:4], 20, refine=30)
     assert_array_equal(ids[0], [3, *range(1000, 1019)])
+    _, ids = make().fit(rows).search(rows[3:4], 3, allow=range(2000, 3000))
+    assert_array_equal(ids[0], [2000, 2001, 2002])
     distances, ids = make().fit(np.ones((300, 24))).search(np.ones((2, 24)), 5)
     assert (distances == 0).all() and (ids == np.arange(5)).all()
 

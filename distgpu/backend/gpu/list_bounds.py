@@ -25,9 +25,9 @@ from distgpu.backend.protocol import Array
 PROBES, TYPICAL = tl.constexpr(32), tl.constexpr(TYPICAL_RESIDUAL)
 ALIGNED = tl.constexpr(4)
 """A list's bounds start at a multiple of this, so that they are stored as vectors."""
-LONGEST_PIECE, LEAST_DEPTH = 8, 16
-SHARING = 2
-"""With fewer queries for each list, sorting them by list saves less than it costs."""
+LONGEST_PIECE, LEAST_DEPTH, DEEPEST = 8, 16, 128
+SORTED_PAIRS, CROWDED_PAIRS = 0.5, 8
+"""From so many queries for each list, sorting them by list pays, and then a larger tile does."""
 PROGRAMS_A_MULTIPROCESSOR, LONGEST_WINDOW = 8, 32
 SPAN_ROWS, MOST_SPANS = 4096, 8
 
@@ -50,18 +50,6 @@ class Layout:
     slots: int
     doubt: float
     """Of the two sides' squared lengths, the share that covers the rounding."""
-
-
-class Tiles(NamedTuple):
-    rows: int
-    queries: int
-    warps: int
-    stages: int
-    across: bool = False
-
-
-LONE, SHARED, CROWDED = Tiles(64, 16, 4, 1), Tiles(128, 64, 8, 1), Tiles(128, 128, 8, 1)
-DEEPEST = 128
 
 
 @cache
@@ -195,29 +183,19 @@ def _residuals(
     scale: tl.tensor,
     first: tl.tensor,
     LAYOUT: tl.constexpr,
-    ACROSS: tl.constexpr,
 ) -> tl.tensor:
     """Some entries' rounded residuals in the slots from `first`."""
     if table is None:
         columns = (first + tl.arange(0, LAYOUT.depth))[None, :]
-        tile = tl.load(
-            codes + positions[:, None] * LAYOUT.width + columns, columns < LAYOUT.width, 0.0
-        )
-        tile = (
-            tile.to(scale.dtype) - tl.load(centre + columns, columns < LAYOUT.width, 0.0)
-        ) * scale
+        inside = columns < LAYOUT.width
+        tile = tl.load(codes + positions[:, None] * LAYOUT.width + columns, inside, 0.0)
+        tile = (tile.to(scale.dtype) - tl.load(centre + columns, inside, 0.0)) * scale
         rounded = tile.to(tl.float32).to(tl.float16)
     else:
         pieces = (first // LAYOUT.piece + tl.arange(0, LAYOUT.depth // LAYOUT.piece))[None, :]
-        words = (pieces << LAYOUT.bits) + read_codes(
-            codes, positions[:, None], pieces // LAYOUT.pieces, LAYOUT
-        )
-        gathered = tl.load(table + words[:, :, None] * LAYOUT.piece + tl.arange(0, LAYOUT.piece))
-        if ACROSS:
-            gathered = tl.permute(
-                tl.load(table + words.T[:, :, None] * LAYOUT.piece + tl.arange(0, LAYOUT.piece)),
-                (1, 0, 2),
-            )
+        chosen = read_codes(codes, positions[:, None], pieces // LAYOUT.pieces, LAYOUT)
+        starts = table + ((pieces << LAYOUT.bits) + chosen)[:, :, None] * LAYOUT.piece
+        gathered = tl.load(starts + tl.arange(0, LAYOUT.piece))
         rounded = tl.reshape(gathered, (positions.shape[0], LAYOUT.depth))
     return rounded
 
@@ -246,7 +224,6 @@ def _bound(
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     QUERIES: tl.constexpr,
-    ACROSS: tl.constexpr,
     PRODUCT: tl.constexpr,
 ) -> None:
     """A program has one span of the list of each tile of pairs that starts in its window."""
@@ -280,7 +257,7 @@ def _bound(
                     tl.zeros((ROWS,), tl.float32),
                 )
                 for first in range(0, LAYOUT.slots, LAYOUT.depth):
-                    y = _residuals(codes, positions, table, centre, scale, first, LAYOUT, ACROSS)
+                    y = _residuals(codes, positions, table, centre, scale, first, LAYOUT)
                     x = held if LAYOUT.slots == LAYOUT.depth else tl.load(held + first)
                     products = tl.dot(y, x.T, products)
                     squares += tl.sum(y.to(tl.float32) * y.to(tl.float32), 1)
@@ -312,6 +289,27 @@ def floor_of(
         if not METRIC.root:
             floor = floor * METRIC.factor * floor
     return floor
+
+
+class _Cut(NamedTuple):
+    """How pairs of a query and a list are dealt to programs. The tiles were measured on an H100."""
+
+    is_sorted: bool
+    rows: int
+    queries: int
+    window: int
+    spans: int
+
+    @classmethod
+    def of(cls, lists: Inverted, layout: Layout, count: int, n_pairs: int) -> "_Cut":
+        n_lists, longest = len(lists.longest), int(lists.longest[0])
+        is_sorted = count > 1 and n_pairs > SORTED_PAIRS * n_lists
+        queries = 64 if is_sorted and n_pairs > CROWDED_PAIRS * n_lists else 16
+        rows = 64 if layout.slots == layout.depth else 128
+        tiles = min(n_pairs, n_lists + n_pairs // queries) if is_sorted else n_pairs
+        filling = PROGRAMS_A_MULTIPROCESSOR * current_card().multiprocessors // tiles
+        spans = min(max(filling, min(longest // SPAN_ROWS, MOST_SPANS)), ceil_div(longest, rows))
+        return cls(is_sorted, rows, queries, min(n_pairs // tiles, LONGEST_WINDOW), max(spans, 1))
 
 
 class Bounds(NamedTuple):
@@ -346,30 +344,20 @@ def bound_lists(
         PRODUCT=product,
     )
 
-    programs = PROGRAMS_A_MULTIPROCESSOR * current_card().multiprocessors
-    tiles, moves, cursors, copies, n_tiles = LONE, None, None, 0, n_pairs
-    if n_pairs * SHARING > n_lists and count > 1:
+    cut, moves, cursors, copies = _Cut.of(lists, layout, count, n_pairs), None, None, 0
+    if cut.is_sorted:
         moves, cursors = list_moves(probes.ravel(), None, n_lists)
-        tiles = LONE if n_pairs <= 8 * n_lists else SHARED if n_pairs <= 64 * n_lists else CROWDED
-        copies, n_tiles = (
-            (len(cursors) - 1) // n_lists,
-            min(n_pairs, n_lists + n_pairs // tiles.queries),
-        )
-    window, longest = min(n_pairs // n_tiles, LONGEST_WINDOW), int(lists.longest[0])
-    spans = max(programs // n_tiles, min(longest // SPAN_ROWS, MOST_SPANS))
-    spans = max(1, min(spans, ceil_div(longest, tiles.rows)))
+        copies = (len(cursors) - 1) // n_lists
     allowed = None if lists.allowed is None else lists.allowed.view(np.uint8)
     _bound(
-        ceil_div(n_pairs, window) * spans,
+        ceil_div(n_pairs, cut.window) * cut.spans,
         *(found.matrix, found.starts, *sides, probes, moves, cursors),
         *(lists.codes, allowed, table, decoder.centres, lists.edges),
-        *(n_pairs, n_probes, stride, window, spans, copies, scale),
+        *(n_pairs, n_probes, stride, cut.window, cut.spans, copies, scale),
         LAYOUT=layout,
-        ROWS=tiles.rows,
-        QUERIES=tiles.queries,
-        ACROSS=tiles.across,
+        ROWS=cut.rows,
+        QUERIES=cut.queries,
         PRODUCT=product,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        num_stages=1,  # gathers are slower as asynchronous copies
     )
     return found

@@ -15,7 +15,7 @@ from distgpu.backend.protocol import Array
 TILE_ROWS, GROUP = tl.constexpr(1024), tl.constexpr(8)
 """A thread compares eight rows with a group of words at a time."""
 TURNED_ROWS, TURNED_SLOTS = tl.constexpr(64), tl.constexpr(64)
-MOST_UNROLLED = tl.constexpr(8)
+MOST_UNROLLED, MOST_RECHECKED = tl.constexpr(8), tl.constexpr(32)
 UNDERFLOW = tl.constexpr(2.0**-100)
 """It covers what products lose near 0."""
 BATCH_VALUES = 1 << 26
@@ -121,18 +121,29 @@ def _nearest_words(
     WORDS: tl.constexpr,
     DOUBT: tl.constexpr,
 ) -> None:
-    """A tile whose screen leaves any row unproven is searched again, directly."""
+    """What a screen leaves unproven is searched directly: row by row, or if many the whole tile."""
     tile, subspace = tl.program_id(0) // subspaces, tl.program_id(0) % subspaces
-    rows = turned + tl.program_id(0).to(tl.int64) * (DEPTH * TILE_ROWS) + tl.arange(0, TILE_ROWS)
-    words, ids = words + subspace * (DEPTH * TILE_ROWS), tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    turned += tl.program_id(0).to(tl.int64) * (DEPTH * TILE_ROWS)
+    words, places = words + subspace * (DEPTH * TILE_ROWS), tl.arange(0, TILE_ROWS)
+    rows, ids = turned + places, tile * TILE_ROWS + places
     if biases is None:
         winners, best, _ = _search(rows, words, None, DEPTH, WORDS)
     else:
         winners, best, rival = _search(rows, words, biases + subspace * WORDS, DEPTH, WORDS)
         squares = _costs(rows, rows, tl.zeros_like(best), DEPTH, True) * (DOUBT - 1)
         is_proven = best * (1 + DOUBT) + UNDERFLOW < squares + 2 * rival
-        if tl.min((is_proven & (squares < INFINITY) | (ids >= count)).to(tl.int32)) == 0:
+        waiting = tl.where(is_proven & (squares < INFINITY) | (ids >= count), TILE_ROWS, places)
+        unproven = tl.sum((waiting < TILE_ROWS).to(tl.int32))
+        if unproven > MOST_RECHECKED:
             winners, best, _ = _search(rows, words, None, DEPTH, WORDS)
+        else:
+            for _row in range(unproven):
+                place, nothing = tl.min(waiting), tl.zeros((WORDS,), best.dtype)
+                costs = _costs(turned + place, words + tl.arange(0, WORDS), nothing, DEPTH, False)
+                lowest, winner = tl.min(costs, 0, return_indices=True)
+                winners = tl.where(places == place, winner, winners)
+                best = tl.where(places == place, lowest, best)
+                waiting = tl.where(places == place, TILE_ROWS, waiting)
     tl.store(codes + ids * subspaces + subspace, winners, ids < count)
     if errors is not None:
         tl.store(errors + subspace * stride + ids, best, ids < count)

@@ -7,14 +7,16 @@ import numpy as np
 from distgpu.backend.arrays import to_host
 from distgpu.backend.fixed_point import Grid
 from distgpu.backend.inverted import LARGEST_WORD, Codebooks, scale_to, subspace_columns
+from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend, Rows, pulse
 
-SEEDING_ROUNDS, SETTLING_ROUNDS, ROUNDS = 8, 6, 6
+SEEDING_ROUNDS, SETTLING_ROUNDS, ROUNDS = 8, 4, 5
 SEEDING_SHARE = 4
 """Seeding and settling meet one row in so many."""
 OVERSHOOT = 0.8
 """Until the last round a word goes past its mean by this share of its move, which saves rounds."""
+STRETCH_ROWS, MOST_STRETCH = 1024, 1.5
 
 
 class Fitted(NamedTuple):
@@ -93,3 +95,18 @@ def decoded(backend: Backend, fitted: Fitted) -> Array:
     (_, width), subspaces = fitted.words.shape, fitted.codes.shape[1]
     owners = backend.xp.asarray(np.nonzero(subspace_columns(width, subspaces) >= 0)[0])
     return backend.xp.take_along_axis(fitted.words, fitted.codes[:, owners], 0)
+
+
+def stretched_words(backend: Backend, residuals: Array, fitted: Fitted) -> np.ndarray:
+    """On the host, and scaled so that a typical residual keeps its length when it is coded.
+
+    Means are shorter than their rows, which makes all the rows of a near list look nearer.
+    """
+    step, precision = -(-len(residuals) // STRETCH_ROWS), precision_for(residuals.dtype)
+    sides = residuals[::step], decoded(backend, fitted._replace(codes=fitted.codes[::step]))
+    both = Rows(backend.xp.concatenate(sides), precision)
+    origin = Rows(backend.xp.zeros_like(both.values[:1]), precision)
+    true, coded = to_host(backend.matrix(both, origin, EUCLIDEAN)).reshape(2, -1)
+    ratios = true[coded > 0] / coded[coded > 0]
+    stretch = np.clip(np.median(ratios), 1, MOST_STRETCH) if len(ratios) else 1
+    return to_host(fitted.words) * float(stretch)

@@ -30,7 +30,7 @@ MOST_UNGROUPED, LISTS_A_GROUP = 1 << 15, 1 << 11
 """Past the one, k-means in groups saves more than its many small fits cost."""
 USUAL_FRACTION, USUAL_ROWS_A_LIST, LEAST_ROWS_A_LIST = 0.1, (64, 256), 8
 """With fewer than the least, a sampled row is much nearer to its centre than other rows are."""
-ROWS_A_WORD, RESIDUAL_VALUES = (32, 256), 1 << 26
+ROWS_A_WORD, RESIDUAL_VALUES = (32, 256), 1 << 25
 SPREAD_ROWS = 1024
 
 

@@ -16,7 +16,7 @@ TURNS, ROUNDS_A_TURN = 12, 2
 
 def fit_rotation(
     backend: Backend, residuals: Array, subspaces: int, bits: int, random: np.random.Generator
-) -> tuple[Array, Array]:
+) -> tuple[Array, Fitted]:
     """The rotation and its words, for residuals of a size near 1.
 
     It starts from the better of the given axes and the principal ones, and then fits each to the
@@ -37,12 +37,11 @@ def fit_rotation(
     starts = np.eye(len(columns)), _dealt_axes(products_with(residuals), subspaces)
     _, fitted = min(map(start, starts), key=lambda tried: tried[0])
     for _ in range(TURNS):
-        rotation = backend.asarray(
-            on_one_thread(_nearest_rotation, products_with(decoded(backend, fitted))).astype(real)
-        )
+        nearest = on_one_thread(_nearest_rotation, products_with(decoded(backend, fitted)))
+        rotation = backend.asarray(nearest.astype(real))
         turned = Subspaces(backend, rotated(backend, residuals, rotation), subspaces)
         fitted = turned.improved(fitted.words, ROUNDS_A_TURN, random)
-    return rotation, fitted.words
+    return rotation, fitted
 
 
 def _nearest_rotation(matrix: np.ndarray) -> np.ndarray:

@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.inverted import Inverted
+from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.protocol import Array, Backend, pulse
 from distgpu.backend.selection import Neighbours
+from distgpu.distances.copies import find_copies
 from distgpu.distances.neighbours import merged
 from distgpu.index.contents import Found
 from distgpu.index.ivf.entries import Entries
@@ -19,6 +22,8 @@ from distgpu.index.ivf.quantizer import Coder, Probed
 
 SPARE, GROWTH = 16, 8
 """How many more entries than k are measured at first, and how that grows if they are too few."""
+SWOLLEN, LEAST_SWOLLEN = 2, 1024
+"""In mean sizes and in entries: a list that balancing could not split, as of many equal rows."""
 ROW_BITS = 40
 NOBODY = np.iinfo(np.int64).max
 
@@ -122,6 +127,26 @@ class Piece(NamedTuple):
             best, unproven = backend.scan_lists(self.lists, *own, k, length, self.coder.measure)
             if len(unproven):
                 again = backend.asarray(unproven)
-                best.put(again, self._scanned(own.take(again), k, length * GROWTH, room))
+                rest = own.take(again)
+                best.put(
+                    again, self._without_copies(rest, k)._scanned(rest, k, length * GROWTH, room)
+                )
             parts.append(best)
         return Neighbours.stacked(backend.xp, parts)
+
+    def _without_copies(self, probed: Probed, k: int) -> "Piece":
+        """Equal entries tie, so none of them can be proven, and only the first k can count."""
+        backend, lists, (sizes,) = self.coder.backend, self.lists, self.entries.sizes
+        is_swollen = sizes > max(SWOLLEN * sizes.mean(), LEAST_SWOLLEN)
+        if not is_swollen.any():
+            return self
+        xp, (edges,) = backend.xp, self.entries.edges()
+        allowed = (
+            xp.ones(self.entries.count, bool) if lists.allowed is None else lists.allowed.copy()
+        )
+        for label in np.intersect1d(np.flatnonzero(is_swollen), to_host(probed.lists)):
+            own = xp.flatnonzero(allowed[edges[label] : edges[label + 1]]) + int(edges[label])
+            if len(own) > k:
+                rows = backend.prepare(lists.codes[own], EUCLIDEAN, lists.decoder.precision)
+                allowed[own] = find_copies(backend, rows).earlier < k
+        return self._replace(lists=lists._replace(allowed=allowed))

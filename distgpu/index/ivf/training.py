@@ -10,7 +10,7 @@ from distgpu.backend.inverted import scale_to
 from distgpu.backend.metrics import COSINE, EUCLIDEAN, Metric
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend, Rows
-from distgpu.index.ivf.codebooks import fit_codebooks
+from distgpu.index.ivf.codebooks import fit_codebooks, stretched_words
 from distgpu.index.ivf.quantizer import Quantizer, rotated
 from distgpu.index.ivf.rotation import fit_rotation
 from distgpu.kmeans.grouped import fit_in_groups, shelved_rows
@@ -19,6 +19,8 @@ from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.sampling import Sample
 from distgpu.runtime.table import Table
 
+SPLIT_EVERY, LEAST_SPLITS = 3, 5
+"""Splitting clusters in every round takes longer, and balances them no better."""
 LEAST_MEAN_COSINE = 2.0**-8
 
 
@@ -44,7 +46,8 @@ class Design:
 
 
 def train(table: Table, design: Design) -> tuple[Quantizer | None, None]:
-    options = Options(design.n_lists, "random", 1, design.max_iter, 0.0, True, design.seed)
+    spacing = min(SPLIT_EVERY, -(-design.max_iter // LEAST_SPLITS))
+    options = Options(design.n_lists, "random", 1, design.max_iter, 0.0, True, design.seed, spacing)
     chosen = Sample(table.n_rows, design.residuals, design.seed).numbers(range(design.residuals))
     if design.groups == 1:
         (centres, inertia, *_), _ = fit_kmeans(table, options)
@@ -78,9 +81,10 @@ def _finish(backend: Backend, design: Design, on_host: np.ndarray, rows: Array) 
         return Quantizer(design.metric, on_host, spread)
     coding = design.subspaces, design.bits, np.random.default_rng([design.seed, design.subspaces])
     if not design.rotates:
-        words = to_host(fit_codebooks(backend, rows, *coding).words)
+        words = stretched_words(backend, rows, fit_codebooks(backend, rows, *coding))
         return Quantizer(design.metric, on_host, spread, words, design.subspaces)
     rows *= (scale := scale_to(1, sizes.max(), precision))
-    rotation, words = fit_rotation(backend, rows, *coding)
-    centres, words = to_host(rotated(backend, centres, rotation)), to_host(words) / scale
+    rotation, fitted = fit_rotation(backend, rows, *coding)
+    centres = to_host(rotated(backend, centres, rotation))
+    words = stretched_words(backend, rows, fitted) / scale
     return Quantizer(design.metric, centres, spread, words, design.subspaces, to_host(rotation))
