@@ -6,11 +6,13 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from sklearn.base import BaseEstimator
+import numpy as np
+from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import NotFittedError
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import METRICS
+from distgpu.backend.precision import precision_for
 from distgpu.distances.choices import require_choice
 from distgpu.distances.knn import require_neighbours
 from distgpu.formats.faiss_file import write_faiss
@@ -36,6 +38,11 @@ class Index(BaseEstimator):
     random_state: Seed
     checkpoint: Path
 
+    n_rows_: int
+    n_features_in_: int
+    dtype_: np.dtype
+    """Of its distances, and that to which queries and later rows are rounded."""
+
     _contents: Contents
     _fitted_parameters: dict[str, Any]
     _saved_at: Location | None
@@ -55,6 +62,21 @@ class Index(BaseEstimator):
     def jobs_for_fit(self, X: Any) -> list[Job]:
         """What `fit` would run, for a memory plan. This reads no rows."""
         raise NotImplementedError
+
+    def jobs_for_add(self, X: Any) -> list[Job]:
+        """The same for `add`, as far as that is known."""
+        return []
+
+    def as_if_fitted(self, X: Any) -> Self:
+        """One that has no rows, but checks and plans as it would after `fit`."""
+        index, rows = clone(self), as_input(X, "X")
+        index.n_rows_, index.n_features_in_ = rows.shape
+        index.dtype_ = precision_for(rows.dtype).dtype
+        return index
+
+    def describe(self) -> dict[str, str]:
+        """Lines for a summary."""
+        return {"rows": f"{self.n_rows_:,} of {self.n_features_in_:,} columns, by {self.metric}"}
 
     def fit(
         self, X: Any, ids: Any = None, *, out: Path = None, storage_options: StorageOptions = None
@@ -153,7 +175,7 @@ class Index(BaseEstimator):
         With no queries, about 1,000 of the rows stand for them, and none counts as its own
         neighbour. `n_probes` is one number or several, and by default a range of powers of two.
         """
-        wish, contents = self.wish(k, None, refine, source), self._contents
+        contents, wish = self._fitted(), self.wish(k, None, refine, source)
         if queries is None:
             require_neighbours(k, contents.n_rows - 1, "other rows in the index")
         else:
@@ -211,7 +233,7 @@ class Index(BaseEstimator):
 
     def wish(self, k: int, n_probes: int | None, refine: int = 1, source: Any = None) -> Wish:
         """A search's parameters, checked."""
-        if not (n_rows := self._fitted().n_rows):
+        if not (n_rows := self.n_rows_):
             raise ValueError("This index is trained, and has no rows yet. Call add first.")
         require_neighbours(k, n_rows, "rows in the index")
         require_integer("refine", refine, 1)
@@ -224,6 +246,12 @@ class Index(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_contents")
+
+    def __copy__(self) -> Self:
+        """Contents never change, so copies share them."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -258,6 +286,7 @@ class Index(BaseEstimator):
     ) -> Self:
         self._contents, self._fitted_parameters, self._saved_at = contents, parameters, saved_at
         self.n_features_in_, self.n_rows_ = contents.width, contents.n_rows
+        self.dtype_ = contents.precision.dtype
         return self
 
     def _fitted(self) -> Contents:

@@ -15,6 +15,10 @@ from distgpu.runtime.output import Path, StorageOptions
 from distgpu.runtime.results import write_arrays
 
 
+class SourceError(ValueError):
+    """The rows that an index was given are gone, or have changed."""
+
+
 class Wish(NamedTuple):
     """A search's checked parameters."""
 

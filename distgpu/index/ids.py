@@ -12,8 +12,8 @@ LARGEST_ID = np.iinfo(np.int64).max
 _CURE = "Number them, and keep a table from those numbers to your own ids."
 
 
-def ids_for(given: Any, rows: Input) -> Input | None:
-    """The given ids, or else those of a Dataset. This reads them all, and none of the rows."""
+def ids_for(given: Any, rows: Input, reads: bool = True) -> Input | None:
+    """The given ids, or else those of a Dataset. It `reads` them all, and none of the rows."""
     if given is None and isinstance(rows.data, Dataset):
         given = rows.data.ids
     if given is None:
@@ -24,6 +24,12 @@ def ids_for(given: Any, rows: Input) -> Input | None:
             f"ids has {ids.shape[0]:,} values, but {rows.name} has {rows.shape[0]:,} rows. "
             "Give one id for each row."
         )
+    if reads:
+        _require_in_range(ids)
+    return ids
+
+
+def _require_in_range(ids: Input) -> None:
     values = ids.data.to_dask() if isinstance(ids.data, Dataset) else ids.data
     is_bad = (values > LARGEST_ID) if values.dtype.kind == "u" else (values < 0)
     found = Input("ids", is_bad.argmax(keepdims=True), ids.home)
@@ -33,7 +39,6 @@ def ids_for(given: Any, rows: Input) -> Input | None:
             f"ids has {value} in row {row:,}, and an id must be from 0 to 2**63 - 1, since -1 "
             f"ends a short list. {_CURE}"
         )
-    return ids
 
 
 def allowed_ids(allow: Any) -> np.ndarray | None:

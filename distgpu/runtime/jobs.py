@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from distgpu.backend.arrays import to_gpu, to_host
-from distgpu.backend.protocol import Array
+from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.select import get_backend, resolve_backend
 from distgpu.runtime import progress
 from distgpu.runtime.alone import Outcome, run_alone
@@ -47,10 +47,14 @@ def run_kept(
         if done := run_on_cluster(client, job, keeper, algorithm, args):
             return done
     job, backend = readable(job), resolve_backend(backend_setting())
-    if progress.listener.get():
-        progress.report(progress.Placed(f"this process, {get_backend(backend).device_name()}"))
+    report_here(get_backend(backend))
     outcome = run_alone(job, backend, memory_limit(), keeper, algorithm, *args)
     return outcome.value, _present(job, outcome)
+
+
+def report_here(backend: Backend) -> None:
+    if progress.listener.get():
+        progress.report(progress.Placed(f"this process, {backend.device_name()}"))
 
 
 def checkpoint_for(folder: Any, job: Job, parameters: Mapping[str, Any]) -> "Checkpoint | None":

@@ -26,8 +26,8 @@ def run(
     -------
     dict
         By step name, what its Python call returns: a fitted model, labels, a matrix, distances and
-        indices, a `Graph` or `Duplicates`. Per-row arrays are Dask arrays over the saved files, so
-        they outlive the cluster.
+        indices, a `Graph`, `Duplicates` or an index. Per-row arrays are Dask arrays over the saved
+        files, so they outlive the cluster.
     """
     # Imported here, so that the command line can catch an interrupt during the slow imports.
     from distgpu.workflow.execute import execute

@@ -60,6 +60,7 @@ def _run_step(step: Step, results: Mapping[str, Any], display: Display) -> Outco
         operation, arguments = step.operation, opened(step.arguments, results)
         if operation.by_chunk:
             # Dask's tasks report nothing, and would find too little memory only once Y is read.
-            progress.report(progress.Placed(task_place(preview_chunk(operation.job(arguments)))))
+            (job,) = operation.jobs(arguments)
+            progress.report(progress.Placed(task_place(preview_chunk(job))))
         result = operation.run(arguments, step.target, step.checkpoints)
     return Outcome(step, result, time.perf_counter() - start, milestones)

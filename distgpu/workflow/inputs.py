@@ -45,6 +45,11 @@ class Stored(Input):
 
 
 @dataclass(frozen=True)
+class Export(Input):
+    """A file that a step writes beside its result. The stand-in is its `Location`."""
+
+
+@dataclass(frozen=True)
 class EarlierArray(Input):
     result: Location
     name: str

@@ -10,6 +10,7 @@ import numpy as np
 from distgpu.distances.knn import knn
 from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
 from distgpu.formats.location import Location
+from distgpu.index.ivf.estimators import IVFPQ, IVFFlat
 from distgpu.kmeans.estimator import KMeans
 from distgpu.kmeans.parameters import SEEDINGS
 from distgpu.neighbors.duplicates import Duplicates, duplicates_request, find_duplicates
@@ -17,9 +18,21 @@ from distgpu.neighbors.graph import Graph, graph_request, knn_graph
 from distgpu.neighbors.results import Request
 from distgpu.runtime.job import Job
 from distgpu.runtime.results import save_arrays
-from distgpu.workflow.checkpoints import FOLDER
-from distgpu.workflow.checks import require_keys, within
-from distgpu.workflow.inputs import Input, Promise, Scope
+from distgpu.workflow.arguments import (
+    Parameters,
+    Shapes,
+    call_with,
+    fitted_model,
+    function_arguments,
+    function_parameters,
+    method_parameters,
+    promised,
+    read_arguments,
+    refuse_checkpoint,
+    require_width,
+)
+from distgpu.workflow.index_steps import Add, BuildIndex, Evaluate, Search
+from distgpu.workflow.inputs import Promise, Scope
 from distgpu.workflow.matrix_jobs import (
     distances_job,
     kernels_job,
@@ -27,13 +40,6 @@ from distgpu.workflow.matrix_jobs import (
     neighbours_job,
     neighbours_shapes,
 )
-
-STEP_KEYS = ("name", "run")
-ARRAY_DIMENSIONS = {"data": 2, "init": 2, "sample_weight": 1}
-
-Parameters = dict[str, inspect.Parameter]
-Shapes = Sequence[tuple[tuple[int, ...], np.dtype]]
-"""The shape and the type of each result."""
 
 
 class Operation(Protocol):
@@ -47,8 +53,8 @@ class Operation(Protocol):
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
         """What later steps may refer to. Each `Input` is given as its stand-in."""
 
-    def job(self, arguments: Mapping[str, Any]) -> Job:
-        """The job that `run` would start. Each `Input` is given as its stand-in."""
+    def jobs(self, arguments: Mapping[str, Any]) -> Sequence[Job]:
+        """Those that `run` would start, as far as is known. Each `Input` is its stand-in."""
 
     def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
         """Save the result, and return it in a form that needs no cluster."""
@@ -57,8 +63,16 @@ class Operation(Protocol):
         """The result's lines in the closing summary."""
 
 
+class _OneJob:
+    def job(self, arguments: Mapping[str, Any]) -> Job:
+        raise NotImplementedError
+
+    def jobs(self, arguments: Mapping[str, Any]) -> Sequence[Job]:
+        return [self.job(arguments)]
+
+
 @dataclass(frozen=True)
-class Fit:
+class Fit(_OneJob):
     """Fit an estimator, and save it."""
 
     estimator: type
@@ -69,9 +83,9 @@ class Fit:
     by_chunk = False
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
-        _refuse_checkpoint(step)
-        parameters = _method_parameters(self.estimator, "fit") | self._own_parameters()
-        arguments = _read_arguments(step, parameters, scope, self.words)
+        refuse_checkpoint(step)
+        parameters = method_parameters(self.estimator, "fit") | self._own_parameters()
+        arguments = read_arguments(step, parameters, scope, self.words)
         self._construct(arguments).check_parameters(len(arguments["data"].stand_in))
         return arguments
 
@@ -80,11 +94,11 @@ class Fit:
         return Promise(target, {name: getattr(model, f"{name}_") for name in self.arrays}, model)
 
     def job(self, arguments: Mapping[str, Any]) -> Job:
-        return _call(self._construct(arguments).job_for_fit, arguments, self._own_parameters())
+        return call_with(self._construct(arguments).job_for_fit, arguments, self._own_parameters())
 
     def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
         model = self._construct(arguments).set_params(checkpoint=checkpoints)
-        _call(model.fit, arguments, self._own_parameters())
+        call_with(model.fit, arguments, self._own_parameters())
         model.set_params(checkpoint=None).save(target.url, storage_options=target.options)
         return model
 
@@ -99,7 +113,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Apply:
+class Apply(_OneJob):
     """Call a fitted model's method, and save the array that it returns."""
 
     method: str
@@ -107,27 +121,23 @@ class Apply:
     by_chunk = False
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
-        if step.get("model") is None:
-            # The model gives the other keys, but a misspelt "model" deserves its suggestion.
-            require_keys(step, [*STEP_KEYS, "model", "data"], required=["model"])
-        with within("model"):
-            model = scope.model(step["model"])
-        parameters = _method_parameters(type(model.stand_in), self.method)
+        model = fitted_model(step, scope, self.method)
+        parameters = method_parameters(type(model.stand_in), self.method)
         rest = {key: value for key, value in step.items() if key != "model"}
-        arguments = _read_arguments(rest, parameters, scope, words={})
-        width, fitted_width = arguments["data"].stand_in.shape[1], model.stand_in.n_features_in_
-        if width != fitted_width:
-            raise ValueError(f"data has {width} columns, but the model takes {fitted_width}.")
+        arguments = read_arguments(rest, parameters, scope, words={})
+        require_width(arguments, "data", model.stand_in.n_features_in_)
         return {"model": model, **arguments}
 
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
-        return _promise(target, [self.array], _per_row(self.job(arguments)))
+        return promised(target, [self.array], _per_row(self.job(arguments)))
 
     def job(self, arguments: Mapping[str, Any]) -> Job:
-        return _call(getattr(arguments["model"], f"job_for_{self.method}"), arguments, ["model"])
+        return call_with(
+            getattr(arguments["model"], f"job_for_{self.method}"), arguments, ["model"]
+        )
 
     def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
-        result = _call(getattr(arguments["model"], self.method), arguments, ["model"])
+        result = call_with(getattr(arguments["model"], self.method), arguments, ["model"])
         return save_arrays(target, self.method, {}, {self.array: result})[0]
 
     def figures(self, result: Any) -> dict[str, str]:
@@ -139,7 +149,7 @@ def _per_row(job: Job) -> Shapes:
 
 
 @dataclass(frozen=True)
-class Compute:
+class Compute(_OneJob):
     """Call a function of the rows, and save the array or the tuple of arrays that it returns."""
 
     function: Callable[..., Any]
@@ -152,16 +162,16 @@ class Compute:
     by_chunk: bool = False
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
-        return _function_arguments(self.function, self.inputs, step, scope)
+        return function_arguments(self.function, self.inputs, step, scope)
 
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
-        return _promise(target, self.arrays, self.shapes(self.job(arguments), arguments))
+        return promised(target, self.arrays, self.shapes(self.job(arguments), arguments))
 
     def job(self, arguments: Mapping[str, Any]) -> Job:
         return self.job_for(**arguments)
 
     def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
-        own = _function_parameters(self.function)
+        own = function_parameters(self.function)
         given = {parameter.name: arguments[key] for key, parameter in own.items()}
         if "checkpoint" in inspect.signature(self.function).parameters:
             given["checkpoint"] = checkpoints
@@ -181,7 +191,7 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Build:
+class Build(_OneJob):
     """Call a function of the rows whose workers save its result."""
 
     function: Callable[..., Any]
@@ -192,88 +202,17 @@ class Build:
     by_chunk = False
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
-        return _function_arguments(self.function, ["data"], step, scope)
+        return function_arguments(self.function, ["data"], step, scope)
 
     def promise(self, arguments: Mapping[str, Any], target: Location) -> Promise:
-        return _promise(target, self.arrays, _per_row(self.job(arguments)))
+        return promised(target, self.arrays, _per_row(self.job(arguments)))
 
     def job(self, arguments: Mapping[str, Any]) -> Job:
         return self.request_for(**arguments).job
 
     def run(self, arguments: Mapping[str, Any], target: Location, checkpoints: Location) -> Any:
         places = {"out": target.url, "storage_options": target.options, "checkpoint": checkpoints}
-        return _call(self.function, {**arguments, **places}, omit=())
-
-
-def _function_parameters(function: Callable[..., Any]) -> Parameters:
-    """By the keys of a step, which calls `X` `data`."""
-    own = inspect.signature(function).parameters
-    names = (name for name in own if name not in ("out", "checkpoint", "storage_options"))
-    return {"data" if name == "X" else name: own[name] for name in names}
-
-
-def _function_arguments(
-    function: Callable[..., Any], inputs: Collection[str], step: Mapping[str, Any], scope: Scope
-) -> dict[str, Any]:
-    _refuse_checkpoint(step)
-    if "out" in step:
-        raise ValueError(
-            "out is not a key of a step. Remove it: a step saves its result in <output>/<name>."
-        )
-    parameters = _function_parameters(function)
-    defaults = {key: parameter.default for key, parameter in parameters.items()}
-    return defaults | _read_arguments(step, parameters, scope, {}, dict.fromkeys(inputs, 2))
-
-
-def _refuse_checkpoint(step: Mapping[str, Any]) -> None:
-    if "checkpoint" in step:
-        raise ValueError(
-            "checkpoint is not a key of a step. Remove it: a workflow always keeps "
-            f"checkpoints, in {FOLDER} in its output."
-        )
-
-
-def _promise(target: Location, names: Sequence[str], shapes: Shapes) -> Promise:
-    arrays = (np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in shapes)
-    return Promise(target, dict(zip(names, arrays, strict=False)))
-
-
-def _call(method: Callable[..., Any], arguments: Mapping[str, Any], omit: Collection[str]) -> Any:
-    rest = {key: value for key, value in arguments.items() if key not in omit}
-    return method(rest.pop("data"), **rest)
-
-
-def _method_parameters(model_type: type, method: str) -> Parameters:
-    """A step calls the first array `data`. A `y: None` is there only for scikit-learn."""
-    _, first, *others = inspect.signature(getattr(model_type, method)).parameters.values()
-    return {"data": first} | {p.name: p for p in others if p.annotation is not None}
-
-
-def _read_arguments(
-    step: Mapping[str, Any],
-    parameters: Parameters,
-    scope: Scope,
-    words: Mapping[str, Collection[str]],
-    dimensions: Mapping[str, int] = ARRAY_DIMENSIONS,
-) -> dict[str, Any]:
-    required = [
-        key for key, parameter in parameters.items() if parameter.default is parameter.empty
-    ]
-    require_keys(step, [*STEP_KEYS, *parameters], required)
-    arguments = {key: value for key, value in step.items() if key in parameters}
-    for key, value in arguments.items():
-        if key in dimensions and value is not None:
-            arguments[key] = _array_or_word(key, value, dimensions[key], words.get(key, ()), scope)
-    return arguments
-
-
-def _array_or_word(
-    key: str, value: Any, ndim: int, words: Collection[str], scope: Scope
-) -> Input | str:
-    if isinstance(value, str) and value in words:
-        return value
-    with within(f"{key} (an array, or one of {', '.join(words)})" if words else key):
-        return scope.array(value, ndim)
+        return call_with(self.function, {**arguments, **places}, omit=())
 
 
 def _kmeans_figures(model: KMeans) -> dict[str, str]:
@@ -325,4 +264,9 @@ OPERATIONS: dict[str, Operation] = {
     "find_duplicates": Build(
         find_duplicates, duplicates_request, Duplicates.array_names, _duplicates_figures
     ),
+    "ivf_pq": BuildIndex(IVFPQ),
+    "ivf_flat": BuildIndex(IVFFlat),
+    "add": Add(),
+    "search": Search(),
+    "evaluate": Evaluate(),
 }

@@ -15,7 +15,7 @@ from distgpu.workflow.steps import Step, Workflow
 
 class Preview(NamedTuple):
     name: str
-    job: Job
+    job: Job | None
     plans: dict[str, tuple[str, Plan]]
     """By worker, the name of its device and its plan."""
     refusal: NoRoomError | None = None
@@ -31,25 +31,33 @@ def task_place(plans: dict[str, tuple[str, Plan]]) -> str:
 
 def preview_workflow(workflow: Workflow) -> list[Preview]:
     with workflow.connect():
-        return list(map(_preview, workflow.steps))
+        return [preview for step in workflow.steps for preview in _previews(step)]
 
 
 def require_within_limit(steps: list[Step]) -> None:
     """Only the limit is judged now, since memory that is in use may be free by a step's turn."""
     if memory_limit() == math.inf:
         return
-    for name, _, _, refusal, _ in map(_preview, steps):
-        if isinstance(refusal, OverLimitError):
-            with within(f"step {name}"):
-                raise refusal
+    for step in steps:
+        for preview in _previews(step):
+            if isinstance(preview.refusal, OverLimitError):
+                with within(f"step {step.name}"):
+                    raise preview.refusal
 
 
-def _preview(step: Step) -> Preview:
+def _previews(step: Step) -> list[Preview]:
     with within(f"step {step.name}"):
-        job = step.operation.job(stand_ins(step.arguments))
+        own = step.operation.jobs(stand_ins(step.arguments))
+        parts = (f" ({n} of {len(own)})" * (len(own) > 1) for n in range(1, len(own) + 1))
         by_chunk = step.operation.by_chunk
-        try:
-            plans = preview_chunk(job) if by_chunk else jobs.preview(job)
-            return Preview(step.name, job, plans, by_chunk=by_chunk)
-        except NoRoomError as refusal:
-            return Preview(step.name, job, {}, refusal)
+        previews = [_preview(step.name + next(parts), job, by_chunk) for job in own]
+    return previews or [Preview(step.name, None, {})]
+
+
+def _preview(name: str, job: Job, by_chunk: bool) -> Preview:
+    try:
+        return Preview(
+            name, job, preview_chunk(job) if by_chunk else jobs.preview(job), None, by_chunk
+        )
+    except NoRoomError as refusal:
+        return Preview(name, job, {}, refusal)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from distgpu.runtime.job import Tier
+from distgpu.runtime.job import Job, Tier
 from distgpu.runtime.memory import Plan
 from distgpu.runtime.settings import memory_limit
 from distgpu.workflow.messages import paragraph
@@ -18,31 +18,34 @@ def describe_previews(previews: Iterable[Preview]) -> str:
 
 
 def _lines(preview: Preview) -> Iterator[tuple[str, str]]:
-    data = preview.job.rows.data
+    if (job := preview.job) is None:
+        yield "memory", "is planned when the step runs, from the index as it is then"
+        return
+    data = job.rows.data
     size = _size(math.prod(data.shape) * data.dtype.itemsize)
     yield "data", f"{data.shape[0]:,} rows of {data.shape[1]:,} {data.dtype}, {size}"
     if preview.refusal:
         yield "refused", str(preview.refusal)
         return
-    yield from _task_lines(preview) if preview.by_chunk else _worker_lines(preview)
+    yield from (_task_lines if preview.by_chunk else _worker_lines)(preview, job)
     least = max(plan.least_bytes for _, plan in preview.plans.values())
     yield "needs", f"a distgpu.memory-limit of at least {_size(least, math.ceil)}"
 
 
-def _task_lines(preview: Preview) -> Iterator[tuple[str, str]]:
+def _task_lines(preview: Preview, job: Job) -> Iterator[tuple[str, str]]:
     ((_, plan),) = preview.plans.values()
-    n_rows, work = preview.job.rows.shape[0], preview.job.work
+    n_rows, work = job.rows.shape[0], job.work
     columns = work.vectors + work.further_vectors
     tasks = math.ceil(n_rows / plan.rows) * math.ceil(columns / work.vectors)
     yield "device", task_place(preview.plans)
     yield "tasks", f"{tasks:,} of up to {plan.rows:,} rows"
     yield from _memory_lines([plan])
-    whole = _size(n_rows * columns * preview.job.precision.dtype.itemsize)
+    whole = _size(n_rows * columns * job.precision.dtype.itemsize)
     chunk = _size(plan.rows * work.result_bytes)
     yield "results", f"{whole}, of which a task holds {chunk} beside its peak"
 
 
-def _worker_lines(preview: Preview) -> Iterator[tuple[str, str]]:
+def _worker_lines(preview: Preview, job: Job) -> Iterator[tuple[str, str]]:
     # Free memory differs a little everywhere, so workers are alike if they use the same tiers.
     groups: dict[tuple[str, tuple[object, ...]], list[Plan]] = defaultdict(list)
     for device, plan in preview.plans.values():
@@ -53,7 +56,7 @@ def _worker_lines(preview: Preview) -> Iterator[tuple[str, str]]:
             "device",
             f"{'this process' if 'this process' in preview.plans else workers}, {device}",
         )
-        yield from _group_lines(plans, is_repeated=preview.job.work.rounds > 1)
+        yield from _group_lines(plans, is_repeated=job.work.rounds > 1)
 
 
 def _group_lines(plans: list[Plan], is_repeated: bool) -> Iterator[tuple[str, str]]:

@@ -22,7 +22,7 @@ from distgpu.workflow.checks import (
     within,
 )
 from distgpu.workflow.document import read_document
-from distgpu.workflow.inputs import Promise, Scope, Stored, stand_ins
+from distgpu.workflow.inputs import Export, Promise, Scope, Stored, stand_ins
 from distgpu.workflow.operations import OPERATIONS, Operation
 from distgpu.workflow.overrides import with_override
 from distgpu.workflow.places import contains, read_path, read_place
@@ -75,6 +75,9 @@ def read_workflow(
         with within(f"step {step.name}"):
             _require_apart(step.target, steps)
             _require_apart(step.checkpoints, steps)
+            for export in (v for v in step.arguments.values() if isinstance(v, Export)):
+                _require_apart(export.stand_in, steps)
+                _require_outside(export.stand_in, steps)
             check_target(step.target.url, storage_options=step.target.options)
     return Workflow(cluster, steps)
 
@@ -131,6 +134,15 @@ def _read_name(step: Mapping[str, Any], earlier: Mapping[str, Promise]) -> str:
     if name.casefold() in map(str.casefold, earlier):
         raise ValueError(f"an earlier step is also named {name}. Give each its own name.")
     return name
+
+
+def _require_outside(file: Location, steps: list[Step]) -> None:
+    for step in steps:
+        if contains(step.target, file) or contains(file, step.target):
+            raise ValueError(
+                f"{file} overlaps {step.target}, which step {step.name} replaces whole. "
+                "Put it beside that folder."
+            )
 
 
 def _require_apart(target: Location, steps: list[Step]) -> None:

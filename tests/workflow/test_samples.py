@@ -75,3 +75,14 @@ def test_the_graph_and_deduplication_samples_agree_with_float64(tmp_path):
     repeats = np.tril(1 - cdist(digits, digits, "cosine") >= 0.99, -1).any(axis=1)
     assert repeats.any()
     assert (read_array(tmp_path / "runs/deduplicate/dedup/keep") == ~repeats).all()
+
+
+def test_the_index_sample_writes_what_faiss_serves(tmp_path):
+    faiss, digits = pytest.importorskip("faiss"), load_digits().data.astype(np.uint8)
+    for split, rows in ("train", digits[200:]), ("test", digits[:200]):
+        write_array(tmp_path / f"data/fashion_mnist_{split}.zarr", rows)
+    distgpu.run(shutil.copy(SAMPLES / "ivf_pq.yaml", tmp_path), overrides={"cluster": None})
+    distances = cdist(digits[:200], digits[200:])
+    served = faiss.read_index(str(tmp_path / "runs/ivf_pq/index.faiss")).search(digits[:200], 10)[1]
+    for ids in served, read_array(tmp_path / "runs/ivf_pq/neighbours/ids"):
+        assert (np.take_along_axis(distances, ids, 1) <= np.sort(distances)[:, 9:10]).mean() > 0.97

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -58,6 +58,26 @@ class _Inverted(Index):
         design, size = self._design(rows.shape, 0)
         training = self._training_job(rows, design, size)
         return [training, filling_job(self._untrained(rows, design), rows, None)]
+
+    def jobs_for_add(self, X: Any) -> list[Job]:
+        return [filling_job(self._lists().quantizer, as_input(X, "X"), None)]
+
+    def as_if_fitted(self, X: Any) -> Self:
+        index, rows = super().as_if_fitted(X), as_input(X, "X")
+        index._contents = Lists(self._untrained(rows, self._design(rows.shape, 0)[0]))
+        return index
+
+    def describe(self) -> dict[str, str]:
+        sizes, quantizer = self.list_sizes_, self._contents.quantizer
+        lines = super().describe()
+        lines["lists"] = (
+            f"{len(sizes):,}: smallest {sizes.min():,}, median {int(np.median(sizes)):,}, largest "
+            f"{sizes.max():,} ({sizes.max() / max(sizes.mean(), 1):.1f} times the mean)"
+        )
+        if quantizer.words is not None:
+            size = quantizer.code_type(quantizer.centres.dtype).itemsize
+            lines["codes"] = f"{size:,} bytes a row, in {quantizer.subspaces:,} subspaces"
+        return lines
 
     def _lists(self) -> Lists:
         self._fitted()

@@ -18,7 +18,7 @@ from distgpu.index.ivf.scanning import NOBODY, Hits, Piece, best_hits
 from distgpu.index.ivf.sources import Source, measure
 from distgpu.runtime.block import Block
 from distgpu.runtime.job import Job, Work
-from distgpu.runtime.jobs import run
+from distgpu.runtime.jobs import report_here, run
 from distgpu.runtime.residence import scratch_room
 from distgpu.runtime.settings import memory_limit
 from distgpu.runtime.table import Table
@@ -37,6 +37,7 @@ def search(
         coder, n_probes = pieces[0].coder, min(wish.n_probes, len(quantizer.centres))
         wanted = max(piece.lists.scanning_bytes(n_probes, wish.k) for piece in pieces)
         backend, room = coder.backend, scratch_room(coder.backend, wanted * len(queries))
+        report_here(backend)
         probed = coder.probe(backend.asarray(queries), n_probes, room)
         allow = None if wish.allow is None else backend.asarray(wish.allow)
         if len(parts) == 1:

@@ -10,6 +10,7 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
+from distgpu.index.contents import SourceError
 from distgpu.runtime.block import Block
 from distgpu.runtime.dataset import Dataset, open
 from distgpu.runtime.inputs import Home, Input, as_input, load
@@ -41,12 +42,12 @@ class Source(NamedTuple):
         if self.rows:
             return self.rows
         if not self.whereabouts:
-            raise ValueError(f"This index's rows came from memory, and were not saved. {_CURE}")
+            raise SourceError(f"This index's rows came from memory, and were not saved. {_CURE}")
         path, first = self.whereabouts
         try:
             return as_input(open(path)[first : first + self.length], "source")
         except (OSError, ValueError) as error:
-            raise ValueError(f"This index's rows cannot be read: {error} {_CURE}") from None
+            raise SourceError(f"This index's rows cannot be read: {error} {_CURE}") from None
 
 
 def opened(sources: Sequence[Source], given: Sequence[Input] | None, width: int) -> list[Source]:
@@ -62,7 +63,7 @@ def opened(sources: Sequence[Source], given: Sequence[Input] | None, width: int)
         ]
     shapes, wanted = [rows.shape for rows in given], [(count, width) for count in counts]
     if shapes != wanted:
-        raise ValueError(
+        raise SourceError(
             f"source has the shapes {shapes}, and the index was given {wanted}. {_CURE}"
         )
     return [source._replace(rows=rows) for source, rows in zip(sources, given, strict=True)]
@@ -99,7 +100,7 @@ def measure(
     if len(differing := runs[digests[runs] != source.digests[runs]]):
         step, place = run_rows(source.rows.shape[1]), source.rows.origin().dataset
         first = int(differing[0]) * step
-        raise ValueError(
+        raise SourceError(
             f"The source rows{f' in {place.locate(first)}' if place else ''} have changed since "
             f"they were added, among rows {first:,} to {min(first + step, source.length) - 1:,}. "
             f"{_CURE} Or build the index again."
