@@ -11,6 +11,7 @@ import numpy as np
 
 from distgpu.backend.footprint import Footprint, Searching
 from distgpu.backend.inverted import Codebooks, Inverted
+from distgpu.backend.links import Links
 from distgpu.backend.lists import Lists, Standing
 from distgpu.backend.metrics import Finish, Metric, Terms
 from distgpu.backend.precision import Precision
@@ -204,6 +205,23 @@ class Backend(Protocol):
         """Put each row of `offers` into its target list, as new, but for known and negative ids.
 
         A neighbour always comes with the same cost, so the order of the offers changes nothing.
+        """
+
+    def prune(self, rows: Rows, candidates: Neighbours, most: int, metric: Metric) -> Neighbours:
+        """Of each list, in order, those to which no kept one is nearer than their own cost.
+
+        Ids are positions in `rows`. It keeps `most` or fewer, and short lists end in -1.
+        """
+
+    def first_distinct(self, ids: Array, most: int) -> Array:
+        """The first `most` different ids of each row, as int32. Any -1 goes to the end."""
+
+    def beam_search(
+        self, queries: Rows, rows: Rows, links: Links, width: int, probes: int, metric: Metric
+    ) -> Lists:
+        """The `width` best rows that a walk meets, until the first `probes` have had their turn.
+
+        A turn offers a row's links to the beam. On the upper levels the beam holds one row.
         """
 
     def least(self, costs: Array, k: int) -> Neighbours:

@@ -61,13 +61,18 @@ def _exact(book: Book, rows: np.ndarray) -> Neighbours:
         return search.best(backend, queries, book.rows.read(own), own.start, limits)
 
     def merge(*parts: Neighbours) -> Neighbours:
+        if not parts[1].ids.size:
+            return parts[0]
         on_device = (Neighbours(*map(backend.asarray, part)) for part in parts)
         return _on_host(search.merge(backend, *on_device))
 
-    batches = filter(None, book.shelves.batches(2 * book.batch_bytes(0)))
-    best = book.table.peers.fold(
-        lambda: _on_host(reduce(partial(search.merge, backend), map(among, batches))), merge
-    )
+    def among_own() -> Neighbours:
+        if not book.shelves.own:
+            return Neighbours.empty(np, len(rows), 0, search.precision.dtype)
+        batches = filter(None, book.shelves.batches(2 * book.batch_bytes(0)))
+        return _on_host(reduce(partial(search.merge, backend), map(among, batches)))
+
+    best = book.table.peers.fold(among_own, merge)
     return best if only_earlier else without_own(np, best, rows)
 
 

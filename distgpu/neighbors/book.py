@@ -12,6 +12,7 @@ from distgpu.backend.selection import PAIR_BYTES, Neighbours
 from distgpu.distances import views
 from distgpu.distances.neighbours import Search
 from distgpu.runtime.block import Block
+from distgpu.runtime.shelves import Shelf
 from distgpu.runtime.table import Table
 
 SEARCH_BYTES = 1 << 30
@@ -36,10 +37,10 @@ def searching_bytes(width: int, size: int, k: int) -> int:
 
 
 class Book:
-    def __init__(self, table: Table, goal: Goal, length: int) -> None:
+    def __init__(self, table: Table, goal: Goal, length: int, rows: Shelf | None = None) -> None:
         self.table, self.goal, self.length = table, goal, length
         self.backend, self.shelves = table.backend, table.shelves
-        self.rows = self.shelves.of_rows(partial(_viewed, goal.distance))
+        self.rows = rows or shelve_rows(table, goal.distance)
         self.costs = self.shelves.new((length,), table.precision.dtype)
         self.entries = self.shelves.new((length,), np.int64)
         self.costs.array[...], self.entries.array[...] = np.inf, EMPTY
@@ -74,6 +75,10 @@ class Book:
     def sample(self, count: int, *purpose: int) -> np.ndarray:
         """Distinct row numbers, in rising order."""
         return np.sort(self.random(*purpose).choice(self.table.n_rows, count, False, shuffle=False))
+
+
+def shelve_rows(table: Table, distance: Distance) -> Shelf:
+    return table.shelves.of_rows(partial(_viewed, distance))
 
 
 def _viewed(distance: Distance, block: Block) -> Array:

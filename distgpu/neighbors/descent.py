@@ -47,7 +47,7 @@ def descend(book: Book, homes: Shelf, number: int) -> None:
         groups = (
             [(range(n_rows), members.astype(np.int32))]
             if is_whole
-            else _groups(book, members, most)
+            else with_few_members(book.backend.xp, members, most)
         )
         for ids, places in shelves.in_step(groups, idle):
             _join(book, ids, places)
@@ -94,9 +94,9 @@ def _members(book: Book, forward: Array, reverse: Array) -> Array:
     return xp.concatenate([forward >> 1, (reverse & (1 << ID_BITS) - 1) - 1], axis=1)[has_new]
 
 
-def _groups(book: Book, members: Array, most: int) -> Iterator[tuple[Array, Array]]:
+def with_few_members(xp: Array, members: Array, most: int) -> Iterator[tuple[Array, Array]]:
     """Runs of joins with few enough distinct members: those, and each member's place among them."""
-    xp, step = book.backend.xp, max(1, most // 8)
+    step = max(1, most // 8)
     while len(some := members[:step]):
         ids = xp.unique(some[some >= 0])
         if len(ids) > most and step > 1:

@@ -3,6 +3,7 @@
 import numpy as xp
 
 from distgpu.backend.cpu.accumulate import accumulate, count_labels, divide, extent, list_moves
+from distgpu.backend.cpu.beam_search import beam_search
 from distgpu.backend.cpu.device import (
     asarray,
     device_id,
@@ -26,6 +27,7 @@ from distgpu.backend.cpu.merge_lists import merge_lists
 from distgpu.backend.cpu.nearest import nearest, track
 from distgpu.backend.cpu.pairwise import pairwise
 from distgpu.backend.cpu.pq_encode import pq_encode
+from distgpu.backend.cpu.prune import first_distinct, prune
 from distgpu.backend.cpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.cpu.scan_lists import scan_lists
 from distgpu.backend.cpu.sparse import sparse_terms
@@ -35,6 +37,7 @@ from distgpu.backend.cpu.top_k import tile_length, top_k
 __all__ = [
     "accumulate",
     "asarray",
+    "beam_search",
     "count_labels",
     "device_id",
     "device_name",
@@ -45,6 +48,7 @@ __all__ = [
     "extent",
     "fill",
     "find_non_finite",
+    "first_distinct",
     "footprint",
     "free_memory",
     "is_out_of_memory",
@@ -59,6 +63,7 @@ __all__ = [
     "pinned",
     "pq_encode",
     "prepare",
+    "prune",
     "rehearse",
     "release_memory",
     "scan_lists",

@@ -3,6 +3,7 @@
 import cupy as xp
 
 from distgpu.backend.gpu.accumulate import accumulate
+from distgpu.backend.gpu.beam_search import beam_search
 from distgpu.backend.gpu.device import (
     check_device,
     device_id,
@@ -23,6 +24,7 @@ from distgpu.backend.gpu.moves import count_labels, list_moves
 from distgpu.backend.gpu.nearest import nearest
 from distgpu.backend.gpu.pairwise import pairwise
 from distgpu.backend.gpu.pq_encode import pq_encode
+from distgpu.backend.gpu.prune import first_distinct, prune
 from distgpu.backend.gpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.gpu.rehearsal import rehearse
 from distgpu.backend.gpu.scan_lists import scan_lists
@@ -42,6 +44,7 @@ from distgpu.backend.gpu.transfer import (
 __all__ = [
     "accumulate",
     "asarray",
+    "beam_search",
     "check_device",
     "count_labels",
     "device_id",
@@ -53,6 +56,7 @@ __all__ = [
     "extent",
     "fill",
     "find_non_finite",
+    "first_distinct",
     "footprint",
     "free_memory",
     "is_out_of_memory",
@@ -67,6 +71,7 @@ __all__ = [
     "pinned",
     "pq_encode",
     "prepare",
+    "prune",
     "rehearse",
     "release_memory",
     "scan_lists",

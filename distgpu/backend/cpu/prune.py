@@ -1,0 +1,61 @@
+"""Choose a row's links from its candidates."""
+
+import numpy as np
+
+from distgpu.backend.cpu.costs import Pairing, costs_between
+from distgpu.backend.cpu.device import blocks, compiled, side_by_side
+from distgpu.backend.metrics import Metric
+from distgpu.backend.protocol import Rows
+from distgpu.backend.selection import Neighbours
+
+AT_ONCE = 4
+"""A candidate meets so many kept ones at a time. Most that fail do so at the first few."""
+
+
+@compiled
+def _prune(kept: Neighbours, candidates: Neighbours, pairing: Pairing) -> None:
+    for row in range(len(kept.ids)):
+        count = 0
+        for cost, candidate in zip(candidates.costs[row], candidates.ids[row]):  # noqa: B905
+            if candidate < 0 or count == kept.ids.shape[1]:
+                break
+            for first in range(0, count, AT_ONCE):
+                others = kept.ids[row, first : min(first + AT_ONCE, count)]
+                if costs_between(pairing, candidate, others).min() < cost:
+                    break
+            else:
+                kept.costs[row, count], kept.ids[row, count] = cost, candidate
+                count += 1
+
+
+def prune(rows: Rows, candidates: Neighbours, most: int, metric: Metric) -> Neighbours:
+    (count, length), pairing = candidates.ids.shape, Pairing.of(rows, rows, metric)
+    kept = Neighbours.empty(np, count, most, rows.precision.dtype)
+    kept.costs[...], kept.ids[...] = np.inf, -1
+
+    def some(start: int, stop: int) -> None:
+        _prune(kept.take(slice(start, stop)), candidates.take(slice(start, stop)), pairing)
+
+    side_by_side(some, blocks(count, length * rows.values.shape[1]))
+    return kept
+
+
+@compiled
+def _list_distinct(out: np.ndarray, ids: np.ndarray) -> None:
+    for row in range(len(ids)):
+        count = 0
+        for other in ids[row]:
+            is_known = other < 0
+            for place in range(count):
+                is_known |= out[row, place] == other
+            if not is_known and count < out.shape[1]:
+                out[row, count] = other
+                count += 1
+
+
+def first_distinct(ids: np.ndarray, most: int) -> np.ndarray:
+    out = np.full((len(ids), most), -1, np.int32)
+    side_by_side(
+        lambda start, stop: _list_distinct(out[start:stop], ids[start:stop]), blocks(*ids.shape)
+    )
+    return out
