@@ -56,14 +56,14 @@ def descend(book: Book, homes: Shelf, number: int) -> None:
 def _sample(book: Book, own: range, forward: Shelf, reverse: Shelf, salt: np.uint64) -> None:
     xp, entries = book.backend.xp, book.entries.read(own)
     rows = xp.arange(own.start, own.stop)[:, None]
-    is_chosen = _choose(xp, entries, _hashed(rows.astype(np.uint64), salt))
+    is_chosen = _choose(xp, entries, hashed(rows.astype(np.uint64), salt))
     chosen = entries[is_chosen].reshape(-1, SAMPLED)
     forward.write(own, chosen)
     book.entries.write(own, xp.where(is_chosen, entries & -2, entries))
 
     # Each goes to a random slot of its neighbour's, where the highest key stays.
     rows, entries = rows.astype(np.uint64), chosen.view(np.uint64)
-    random = _hashed(entries >> 1, _hashed(rows, salt))
+    random = hashed(entries >> 1, hashed(rows, salt))
     keys = (entries & 1) << NEW_BIT | random >> (64 + ID_BITS - NEW_BIT) << ID_BITS | rows + 1
     targets = (chosen >> 1).ravel()
     for arrived, own_keys in book.shelves.exchange(reverse, targets, keys.ravel()):
@@ -72,7 +72,7 @@ def _sample(book: Book, own: range, forward: Shelf, reverse: Shelf, salt: np.uin
             xp.maximum.at(slots.reshape(-1), places * SAMPLED + columns, own_keys)
 
 
-def _hashed(numbers: Array, salt: Array) -> Array:
+def hashed(numbers: Array, salt: Array) -> Array:
     mixed = (numbers + salt) * SPREAD
     return (mixed ^ mixed >> 29) * MIX
 

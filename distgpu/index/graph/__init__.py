@@ -1,0 +1,1 @@
+"""`GraphIndex`: a navigable graph with upper levels, which Faiss serves as HNSW."""
