@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from distgpu.distances.knn import knn
     from distgpu.distances.nearest import nearest
     from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
+    from distgpu.index.graph.estimator import GraphIndex
     from distgpu.index.ivf.estimators import IVFPQ, IVFFlat
     from distgpu.kmeans.estimator import KMeans
     from distgpu.loading import load
@@ -22,6 +23,7 @@ __all__ = [
     "Dataset",
     "Duplicates",
     "Graph",
+    "GraphIndex",
     "IVFFlat",
     "KMeans",
     "find_duplicates",
@@ -40,6 +42,7 @@ _MODULES = {
     "Dataset": "runtime.dataset",
     "Duplicates": "neighbors.duplicates",
     "Graph": "neighbors.graph",
+    "GraphIndex": "index.graph.estimator",
     "IVFFlat": "index.ivf.estimators",
     "IVFPQ": "index.ivf.estimators",
     "KMeans": "kmeans.estimator",

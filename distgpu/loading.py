@@ -5,12 +5,13 @@ from typing import Any
 
 from distgpu.formats.manifest import ROOT
 from distgpu.formats.saved import read_result
+from distgpu.index.graph.estimator import GraphIndex
 from distgpu.index.ivf.estimators import IVFPQ, IVFFlat
 from distgpu.kmeans.estimator import KMeans
 from distgpu.neighbors.duplicates import Duplicates
 from distgpu.neighbors.graph import Graph
 
-_KINDS: tuple[Any, ...] = KMeans, Graph, Duplicates, IVFFlat, IVFPQ
+_KINDS: tuple[Any, ...] = KMeans, Graph, Duplicates, IVFFlat, IVFPQ, GraphIndex
 _READERS = {kind.saved_kind: kind.from_saved for kind in _KINDS}
 
 

@@ -18,7 +18,10 @@ LEAST_QUERIES = 16
 @compiled
 def _walk(beam: Lists, pairing: Pairing, query: int, links: Links, level: int, probes: int) -> None:
     """Follow the links of the best row that has not had its turn, until the first `probes` have."""
-    seen, fresh = np.full(SEEN_SLOTS if probes > 1 else 1, -1), np.empty(links.base.shape[1], np.int64)
+    seen, fresh = (
+        np.full(SEEN_SLOTS if probes > 1 else 1, -1),
+        np.empty(links.base.shape[1], np.int64),
+    )
     only, place = np.zeros(1, np.int64), 0
     while place < probes:
         if not beam.entries[0, place] & 1:

@@ -25,7 +25,7 @@ INSERTING_BEAM = 2
 
 
 def build(space: Space, layers: Layers, seed: int, n_old: int, summit: Summit) -> Summit:
-    """`layers` and `summit` are those of the first `n_old` rows. The layers become all the rows'."""
+    """Extend `layers`, which with `summit` are those of the first `n_old` rows, to all."""
     copies = Copies(space)
     _link_base(space, layers, copies, seed, n_old, summit)
     report(Advanced("upper levels"))
@@ -54,7 +54,14 @@ def _link_base(
     for own in space.shelves.batches(CHOOSING_BYTES):
         layers.levels.write(own, layers.levels.read(own).clip(0, 1))
     wanted = (space.table.n_rows - copies.count) // FIRST_THINNING
-    promote(space, candidates, layers.levels, 1, wanted - _on_level(space, layers.levels, 1).count, n_old)
+    promote(
+        space,
+        candidates,
+        layers.levels,
+        1,
+        wanted - _on_level(space, layers.levels, 1).count,
+        n_old,
+    )
 
 
 def walker_for(space: Space, layers: Layers, summit: Summit) -> Walker:
@@ -102,7 +109,10 @@ def _store_upper(space: Space, layers: Layers, linked: list[tuple[Subset, Shelf]
     layers.find_places(space.table)
     for level, (members, links) in enumerate(linked, 1):
         for own in members.shelves.batches(2 * ENTRY_BYTES * FOLD * folded):
-            rows, lists = members.numbers.read(own), xp.full((len(own), FOLD * folded), -1, np.int32)
+            rows, lists = (
+                members.numbers.read(own),
+                xp.full((len(own), FOLD * folded), -1, np.int32),
+            )
             lists[:, : space.degree] = links.read(own)
             cells = layers.cells_of(space.backend, layers.places.read(rows), level)
             space.shelves.put(cells, (layers.upper, lists.reshape(-1, folded)))

@@ -22,6 +22,7 @@ RANKS = 4
 SPREAD, MIX, _ = (np.uint32(factor >> 32 | 1) for factor in DIGEST_FACTORS)
 DIGIT_BITS = 16
 DIGITS = 1 << DIGIT_BITS
+COUNTING_BYTES = 64 * DIGITS
 
 
 def promote(

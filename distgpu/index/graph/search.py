@@ -12,15 +12,26 @@ from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
 from distgpu.distances.neighbours import Search, merged
 from distgpu.index.contents import Found, Wish
-from distgpu.index.graph.walking import Walker
+from distgpu.index.graph.walking import Walker, walking_bytes
 from distgpu.neighbors.book import searching_bytes
 from distgpu.runtime.shelves import Shelf, runs
 
 WIDEST_FILTERED = 1024
 """Rather than widen a beam beyond this, all the allowed rows are searched exactly."""
-ALLOWING_BYTES = 64
+ALLOWING_BYTES, FOUND_BYTES = 64, 48
+"""For each row while its id is looked for among the allowed, and for each result."""
 NOBODY = np.iinfo(np.int64).max
 """It sorts after every row, even one at an infinite cost."""
+
+
+def seeking_bytes(
+    count: int, width: int, size: int, degree: int, wish: Wish, is_whole: bool
+) -> tuple[int, int]:
+    """What a search for so many queries holds throughout, and the most that one of them adds."""
+    held = count * (width * size + FOUND_BYTES * wish.k)
+    beam = max(wish.k, wish.n_probes if wish.allow is None else WIDEST_FILTERED)
+    each = walking_bytes(width, size, degree, beam, is_whole)
+    return held + (0 if wish.allow is None else wish.allow.nbytes), each
 
 
 class Seeker:
@@ -84,7 +95,9 @@ class Seeker:
             return best
 
         def joined(*parts: list[np.ndarray]) -> list[np.ndarray]:
-            return list(map(to_host, self._best(*(Neighbours(*map(backend.asarray, p)) for p in parts))))
+            return list(
+                map(to_host, self._best(*(Neighbours(*map(backend.asarray, p)) for p in parts)))
+            )
 
         whole = walker.peers.fold(lambda: list(map(to_host, best)), joined)
         return Neighbours(*(backend.asarray(array).copy() for array in whole))

@@ -1,0 +1,125 @@
+"""The jobs that build a graph index and search a large one. Making one reads none of its rows."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from distgpu.backend.arrays import to_host
+from distgpu.backend.metrics import EUCLIDEAN, Distance, Metric
+from distgpu.backend.precision import precision_for
+from distgpu.backend.protocol import Array
+from distgpu.index.contents import Found, Wish
+from distgpu.index.graph.build import INSERTING_BEAM, build, walker_for
+from distgpu.index.graph.candidates import candidate_count, goal_for
+from distgpu.index.graph.layers import Layers, Summit, row_types
+from distgpu.index.graph.promotion import COUNTING_BYTES
+from distgpu.index.graph.search import Seeker, seeking_bytes
+from distgpu.index.graph.space import Space
+from distgpu.index.graph.walking import walking_bytes
+from distgpu.neighbors.book import shelve_rows
+from distgpu.neighbors.jobs import AMPLE_BYTES, graph_job
+from distgpu.runtime.inputs import Input
+from distgpu.runtime.job import Job, Shelving, Work
+from distgpu.runtime.progress import Advanced, report
+from distgpu.runtime.shelves import RowResults, Shelf
+from distgpu.runtime.table import Table
+
+NOTE_BYTES = 48
+"""For each row: its id, its place, its original, its number on a level, and its claim."""
+READING_COPIES = 8
+"""Of stored links, which arrive as int64."""
+LEAST_QUERIES, LEAST_ROOM = 16, 2 << 20
+
+
+class Design(NamedTuple):
+    metric: Metric
+    degree: int
+    seed: int
+
+
+class Order(NamedTuple):
+    """A job's companions are the layers of its first `n_old` rows, if any, and then any ids."""
+
+    design: Design
+    n_old: int
+    summit: Summit
+    has_ids: bool
+
+
+def _layer_bytes(degree: int) -> int:
+    return sum(dtype.itemsize for dtype in row_types(degree).values()) + NOTE_BYTES
+
+
+def result_types(rows: Input, order: Order, with_rows: bool) -> dict[str, np.dtype]:
+    ids = {"ids": np.dtype(np.int64)} if order.has_ids else {}
+    vectors = {"vectors": np.dtype((rows.dtype, rows.shape[1:]))} if with_rows else {}
+    return row_types(order.design.degree) | ids | vectors
+
+
+def building_job(rows: Input, order: Order, companions: list[Input], with_rows: bool) -> Job:
+    """A k-nearest-neighbour graph's, with more on its shelves."""
+    degree, length = order.design.degree, candidate_count(order.design.degree)
+    job = graph_job(rows, replace(goal_for(rows.shape, *order.design), k=length))
+    size, own = job.precision.dtype.itemsize, job.work.shelving
+    assert own is not None
+    ties = 2 * degree * (size + 8)
+    walking = walking_bytes(rows.shape[1], size, degree, INSERTING_BEAM * length, False)
+    least = max(own.least_bytes, COUNTING_BYTES, 2 * LEAST_QUERIES * walking)
+    shelving = own._replace(
+        row_bytes=own.row_bytes + ties + 2 * _layer_bytes(degree),
+        least_bytes=least,
+        ample_bytes=max(least, own.ample_bytes),
+        sent_bytes=own.sent_bytes + length * rows.shape[1] * rows.dtype.itemsize,
+    )
+    results = tuple(result_types(rows, order, with_rows).values())
+    work = job.work._replace(results=results, shelving=shelving)
+    return job._replace(work=work, companions=tuple(companions))
+
+
+def build_index(table: Table, order: Order, with_rows: bool) -> tuple[Summit, RowResults]:
+    report(Advanced("reading"))
+    space, layers, ids = _shelved(table, order)
+    table.end_pass()
+    summit = build(space, layers, order.design.seed, order.n_old, order.summit)
+
+    def results(own: range) -> list[Array]:
+        shelves = layers.links, layers.upper, layers.levels, ids, space.rows if with_rows else None
+        return [shelf.read(own).copy() for shelf in shelves if shelf]
+
+    return summit, results
+
+
+def searching_job(
+    rows: Input, order: Order, companions: list[Input], count: int, wish: Wish
+) -> Job:
+    """For so many queries."""
+    precision, degree, width = precision_for(rows.dtype), order.design.degree, rows.shape[1]
+    size = precision.dtype.itemsize
+    held, each = seeking_bytes(count, width, size, degree, wish, is_whole=False)
+    least = 2 * max(held + LEAST_ROOM, min(count, LEAST_QUERIES) * each)
+    ample = max(least, min(AMPLE_BYTES, 2 * count * each + 3 * rows.shape[0] * width * size))
+    shelving = Shelving(_layer_bytes(degree), False, least, ample)
+    work = Work(1, (), 0, method="within room", host_bytes=held, shelving=shelving)
+    return Job(rows, EUCLIDEAN, precision, work, None, tuple(companions))
+
+
+def search_index(
+    table: Table, order: Order, queries: np.ndarray, wish: Wish
+) -> tuple[Found | None, None]:
+    space, layers, ids = _shelved(table, order)
+    found = Seeker(walker_for(space, layers, order.summit), ids, wish)(queries)
+    return None if table.peers.rank else Found(*map(to_host, found)), None
+
+
+def _shelved(table: Table, order: Order) -> tuple[Space, Layers, Shelf | None]:
+    metric, degree, _ = order.design
+    space = Space(table, shelve_rows(table, Distance(metric)), metric, degree)
+    layers = Layers.blank(table, degree)
+    ids = table.shelves.new((), np.int64) if order.has_ids else None
+    given = [*layers[: 3 * bool(order.n_old)], *filter(None, [ids])]
+    for own in filter(None, table.shelves.batches(READING_COPIES * _layer_bytes(degree))):
+        for shelf, values in zip(given, table.companions(own), strict=True):
+            shelf.write(own[: len(values)], values.astype(shelf.array.dtype))
+    layers.find_places(table)
+    return space, layers, ids
