@@ -83,7 +83,9 @@ class Network:
         self, rows: Input, ids: Input | None, checkpoint: Path, saving: Saving | None
     ) -> "Network":
         is_same = not self.n_rows or rows.dtype == self.dtype
-        dtype = rows.dtype if is_same else precision_for(rows.dtype, self.dtype).dtype
+        dtype = (
+            jobs.kept_type(rows.dtype) if is_same else precision_for(rows.dtype, self.dtype).dtype
+        )
         whole = _appended(self._input("vectors"), rows, dtype) if self.n_rows else rows
         companions = self._layers() + self._all_ids(ids, rows.shape[0])
         order = self._order()._replace(has_ids=ids is not None or "ids" in self.arrays)
@@ -204,11 +206,17 @@ def require_few_enough(n_rows: int) -> None:
 def _appended(old: Input, new: Input, dtype: np.dtype) -> Input:
     """A new array, where the old one is. If either is lazy, nothing is read."""
     if Home.LAZY in (old.home, new.home):
-        return Input(new.name, end_to_end([old.data, new.data], dtype), Home.LAZY)
+        return Input(new.name, end_to_end(list(map(_in_pieces, (old, new))), dtype), Home.LAZY)
     backend = backend_holding(old.data)
     joined = backend.xp.empty((old.shape[0] + new.shape[0], *old.shape[1:]), dtype)
     joined[: old.shape[0]], joined[old.shape[0] :] = old.data, new.on(backend)
     return Input(new.name, joined, old.home)
+
+
+def _in_pieces(rows: Input) -> Any:
+    """A Dataset's usual Dask chunks may be too large for a small memory limit."""
+    is_stored = isinstance(rows.data, Dataset)
+    return rows.data.to_dask(rows.reading().piece_rows) if is_stored else rows.data
 
 
 def _name_bad_row(rows: Input) -> None:

@@ -48,7 +48,8 @@ class Copies:
             rows = self._copies_in(own)
             originals = self.originals.read(rows)
             (near,) = self._shelves.take(originals, links)
-            lenders = near[xp.arange(len(rows)), rows % space.degree]
+            columns = (hashed(rows.astype(np.uint64), np.uint64(0)) >> 32) % space.degree
+            lenders = near[xp.arange(len(rows)), columns.astype(np.int64)]
             lenders = self._shelves.take(xp.where(lenders < 0, originals, lenders), self.originals)
             (lent,) = self._shelves.take(*lenders, links)
             lent = xp.where(lent == rows[:, None], -1, lent)

@@ -51,9 +51,14 @@ def _layer_bytes(degree: int) -> int:
     return sum(dtype.itemsize for dtype in row_types(degree).values()) + NOTE_BYTES
 
 
+def kept_type(dtype: np.dtype) -> np.dtype:
+    """Zarr has no bfloat16, and float32 holds it exactly."""
+    return np.dtype(np.float32) if dtype.name == "bfloat16" else dtype
+
+
 def result_types(rows: Input, order: Order, with_rows: bool) -> dict[str, np.dtype]:
     ids = {"ids": np.dtype(np.int64)} if order.has_ids else {}
-    vectors = {"vectors": np.dtype((rows.dtype, rows.shape[1:]))} if with_rows else {}
+    vectors = {"vectors": np.dtype((kept_type(rows.dtype), rows.shape[1:]))} if with_rows else {}
     return row_types(order.design.degree) | ids | vectors
 
 
@@ -85,7 +90,8 @@ def build_index(table: Table, order: Order, with_rows: bool) -> tuple[Summit, Ro
 
     def results(own: range) -> list[Array]:
         shelves = layers.links, layers.upper, layers.levels, ids, space.rows if with_rows else None
-        return [shelf.read(own).copy() for shelf in shelves if shelf]
+        made = zip(filter(None, shelves), table.work.results, strict=True)
+        return [shelf.read(own).astype(dtype.base) for shelf, dtype in made]
 
     return summit, results
 
