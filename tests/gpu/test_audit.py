@@ -12,6 +12,7 @@ from scipy import sparse
 
 import distgpu
 from benchmarks.benchdata import embeddings
+from distgpu.backend.links import Links
 from distgpu.backend.lists import MEMBERS, Lists, Standing
 from distgpu.backend.metrics import DISTANCES, EUCLIDEAN, Terms
 from distgpu.backend.precision import FLOAT32
@@ -93,11 +94,20 @@ def index_workload():
     coded.add(X).search(np.tile(X, (5, 1)), 1, allow=[0])
 
 
+def graph_index_workload():
+    backend, ids = get_backend("gpu"), np.zeros((1, 1), np.int32)
+    rows, links = Rows(embeddings(np, 1, 200), FLOAT32), Links(ids, ids, ids[0], 0, 0)
+    backend.prune(rows, Neighbours(np.ones((1, 1), np.float32), ids.astype(int)), 1, EUCLIDEAN)
+    backend.first_distinct(ids, 1)
+    backend.beam_search(rows, rows, links, 1, 1, EUCLIDEAN)
+
+
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_float32_kernels(architecture, monkeypatch):
     with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
         float32_workload(monkeypatch.setattr)
         neighbour_workload(monkeypatch.setattr)
+        graph_index_workload()
         index_workload()
         matrix_workload(everything=architecture == 90)
     get_backend.cache_clear()

@@ -1,5 +1,6 @@
 """`GraphIndex`, against float64 NumPy and Faiss."""
 
+import os
 import pickle
 
 import dask.array as da
@@ -18,6 +19,7 @@ from distgpu.backend.metrics import METRICS
 from distgpu.backend.select import get_backend
 from tests.neighbors.helpers import structured
 from tests.oracles import assert_same_arrays, gaussian, store, true_matrix, unit
+from workflows.prepare_data import load_fashion_mnist
 
 ROWS = structured(2100)
 X, QUERIES = ROWS[100:], ROWS[:100]
@@ -106,6 +108,17 @@ def test_recall_holds_among_hundreds_of_far_clusters_of_any_size(backend, tmp_pa
     found = index.search(queries, 10)
     assert recall_of(found, queries, rows) >= 0.98
     assert (served(index, tmp_path).search(queries, 10)[1] == found[1]).mean() >= 0.995
+
+
+@pytest.mark.skipif(not os.getenv("DISTGPU_SLOW_TESTS"), reason="builds on all of Fashion-MNIST")
+def test_faiss_finds_99_in_100_on_fashion_mnist(backend, tmp_path):
+    rows, queries = load_fashion_mnist()[0], load_fashion_mnist("test")[0][:2000].astype("f4")
+    _, ids = served(GraphIndex().fit(rows), tmp_path).search(queries, 10)
+    exact = faiss.IndexFlatL2(784)
+    exact.add(rows)
+    recall = np.mean(list(map(np.isin, ids, exact.search(queries, 10)[1])))
+    print(f"recall@10 {recall:.4f}")
+    assert recall >= 0.99
 
 
 def test_a_wide_beam_leaves_its_cluster(backend):

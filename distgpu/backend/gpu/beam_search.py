@@ -18,8 +18,6 @@ from distgpu.backend.lists import EMPTY, Lists
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Rows
 
-TUNE = [16, 1]
-
 
 @triton.jit
 def _first_waiting(entries: tl.tensor, probes: tl.tensor) -> tl.tensor:
@@ -30,29 +28,6 @@ def _first_waiting(entries: tl.tensor, probes: tl.tensor) -> tl.tensor:
         is_waiting = tl.load(entries + places, places < probes, 0) & 1 != 0
         place, first = tl.min(tl.where(is_waiting, places, probes)), first + CHUNK
     return place
-
-
-@triton.jit
-def _measure_chunk(
-    x: tl.tensor,
-    x_units: tl.tensor,
-    query: tl.tensor,
-    y: tl.tensor,
-    y_units: tl.tensor,
-    ids: tl.tensor,
-    count: tl.tensor,
-    FORM: tl.constexpr,
-    METRIC: tl.constexpr,
-    PAIRS: tl.constexpr,
-) -> tl.tensor:
-    """The costs of the rows at `ids`, a few at a time. Nobody is measured as row 0."""
-    costs = tl.full((CHUNK // PAIRS, PAIRS), 0, FORM.real)
-    for part in range(CHUNK // PAIRS):
-        slots = part * PAIRS + tl.arange(0, PAIRS)
-        others = tl.maximum(tl.load(ids + slots, slots < count, 0), 0).to(tl.int64)
-        some = costs_between(x, x_units, query, y, y_units, others, FORM, METRIC)
-        costs = tl.where(tl.arange(0, CHUNK // PAIRS)[:, None] == part, some[None, :], costs)
-    return tl.reshape(costs, (CHUNK,))
 
 
 @Kernel
@@ -74,7 +49,6 @@ def _beam_search(
     probes: tl.tensor,
     FORM: tl.constexpr,
     METRIC: tl.constexpr,
-    PAIRS: tl.constexpr,
 ) -> None:
     query, lanes, one = tl.cast(tl.program_id(0), tl.int64), tl.arange(0, CHUNK), tl.arange(0, 1)
     costs, entries = costs + query * width, entries + query * width
@@ -91,9 +65,9 @@ def _beam_search(
             if level > 0:
                 links = upper + (tl.load(places + row) + level - 1) * upper_stride
             for first in range(0, degree, CHUNK):
-                ids, left = links + first, degree - first
-                new = 2 * tl.load(ids + lanes, lanes < left, -1).to(tl.int64) + 1
-                cost = _measure_chunk(x, x_units, query, y, y_units, ids, left, FORM, METRIC, PAIRS)
+                ids = tl.load(links + first + lanes, first + lanes < degree, -1).to(tl.int64)
+                others, new = tl.maximum(ids, 0), 2 * ids + 1
+                cost = costs_between(x, x_units, query, y, y_units, others, FORM, METRIC)
                 spots = _places_in(costs, entries, length, cost, new)
                 enters = (new > 0) & (spots < length)
                 enters &= tl.load(entries + spots, enters) | 1 != new
@@ -114,7 +88,6 @@ def beam_search(
         *(links.base.shape[1], links.upper.shape[1], width, probes),
         FORM=form,
         METRIC=metric,
-        PAIRS=TUNE[0],
-        num_warps=TUNE[1],
+        num_warps=4,
     )
     return beams

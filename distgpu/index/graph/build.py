@@ -73,7 +73,8 @@ def walker_for(space: Space, layers: Layers, summit: Summit) -> Walker:
 def _meet_old_rows(space: Space, walker: Walker, candidates: Candidates, copies: Copies) -> None:
     new, width = candidates.subset, INSERTING_BEAM * candidates.book.length
     for members in walker.batches(new.count, width):
-        found = walker.walk(*new.shelves.take(members, new.rows), width, width)
+        (queries,) = new.shelves.take(members, new.rows)
+        found = walker.walk(queries, width, width)
         numbers = space.xp.arange(members.start, members.stop)
         is_own = (numbers >= new.shelves.own.start) & (numbers < new.shelves.own.stop)
         costs, rows = found.take(is_own)

@@ -112,11 +112,12 @@ class Network:
         ids = ids or Input("ids", np.arange(self.n_rows, self.n_rows + count), Home.HOST)
         if not self.n_rows:
             return [ids]
-        old = self._ids() or [Input("ids", np.arange(self.n_rows), Home.HOST)]
-        return [_appended(*old, ids, np.dtype(np.int64))]
+        (old,) = self._ids() or [Input("ids", np.arange(self.n_rows), Home.HOST)]
+        return [_appended(old, ids, np.dtype(np.int64))]
 
     def searcher(self, wish: Wish) -> Callable[[Array], Found]:
-        return partial(self._search, wish._replace(source=None))
+        n_probes = min(wish.n_probes, self.n_rows)
+        return partial(self._search, wish._replace(n_probes=n_probes, source=None))
 
     def _search(self, wish: Wish, queries: Array) -> Found:
         if on_gpu(queries) and backend_holding(queries).find_non_finite(queries) is not None:

@@ -13,7 +13,6 @@ from distgpu.index.contents import Found, Wish
 from distgpu.index.graph.build import INSERTING_BEAM, build, walker_for
 from distgpu.index.graph.candidates import candidate_count, goal_for
 from distgpu.index.graph.layers import Layers, Summit, row_types
-from distgpu.index.graph.promotion import COUNTING_BYTES
 from distgpu.index.graph.search import Seeker, seeking_bytes
 from distgpu.index.graph.space import Space
 from distgpu.index.graph.walking import walking_bytes
@@ -70,7 +69,7 @@ def building_job(rows: Input, order: Order, companions: list[Input], with_rows: 
     assert own is not None
     ties = 2 * degree * (size + 8)
     walking = walking_bytes(rows.shape[1], size, degree, INSERTING_BEAM * length, False)
-    least = max(own.least_bytes, COUNTING_BYTES, 2 * LEAST_QUERIES * walking)
+    least = max(own.least_bytes, 2 * LEAST_QUERIES * walking)
     shelving = own._replace(
         row_bytes=own.row_bytes + ties + 2 * _layer_bytes(degree),
         least_bytes=least,

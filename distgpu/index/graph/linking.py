@@ -2,6 +2,9 @@
 
 Each member keeps the candidates that lead in a new direction, and each of those links back to it.
 A row that then has too many is pruned again, and one with too few is filled up with its nearest.
+
+Under inner product one long row hides nearly all the others, so there all candidates link back,
+and a row has the best of those.
 """
 
 import numpy as np
@@ -30,6 +33,7 @@ class Ties:
         for _, rows, near in candidates.batches():
             kept = space.pruned(near)
             self._offer(rows, kept)
+            kept = near if space.metric.product else kept
             places, columns = xp.nonzero(kept.ids >= 0)
             back = Neighbours(kept.costs[places, columns][:, None], rows[places][:, None])
             self._offer(kept.ids[places, columns], back)
@@ -49,7 +53,9 @@ class Ties:
             rows = xp.flatnonzero(self._entries.read(own)[:, 0] != EMPTY) + own.start
             offered, old = self._read(rows).ids, links.read(rows).astype(np.int64)
             self._merge(rows, space.measured(rows, old))
-            links.write(rows, joined(space, space.pruned(self._read(rows)).ids, offered, old))
+            tied = self._read(rows)
+            rest = (tied.ids,) if space.metric.product else (offered, old)
+            links.write(rows, joined(space, space.pruned(tied).ids, *rest))
 
     def _old_batches(self) -> list[range]:
         batches = self._space.shelves.batches(2 * ENTRY_BYTES * self._length) if self._n_old else ()

@@ -10,6 +10,7 @@ from operator import add
 
 import numpy as np
 
+from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import DIGEST_FACTORS, Array
 from distgpu.backend.selection import Neighbours
 from distgpu.index.graph.candidates import Candidates
@@ -20,9 +21,8 @@ from distgpu.runtime.shelves import Shelf
 RANKS = 4
 """The purpose of a random number."""
 SPREAD, MIX, _ = (np.uint32(factor >> 32 | 1) for factor in DIGEST_FACTORS)
-DIGIT_BITS = 16
+DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS
-COUNTING_BYTES = 64 * DIGITS
 
 
 def promote(
@@ -36,7 +36,7 @@ def promote(
     for own, rows, near in candidates.batches():
         if own:
             claims.write(own, _claims(space, rows, near, np.uint32(salt), n_old))
-    least = _kth_highest(subset, claims, count)
+    least = _threshold(subset, claims, count)
     for own in subset.shelves.batches(CHOOSING_BYTES):
         chosen = subset.numbers.read(own)[claims.read(own) >= least]
         levels.write(chosen, space.xp.full(len(chosen), level, np.int8))
@@ -59,20 +59,22 @@ def _claims(space: Space, rows: Array, near: Neighbours, salt: np.uint32, n_old:
     return rising.astype(np.uint64) << 32 | ranks
 
 
-def _kth_highest(subset: Subset, claims: Shelf, k: int) -> np.uint64:
-    """Digit by digit, from counts, so that no worker needs another's claims."""
-    backend, found = subset.table.backend, 0
+def _threshold(subset: Subset, claims: Shelf, k: int) -> np.uint64:
+    """One that just k claims reach. It is found digit by digit from counts, so no claim travels."""
+    xp, found = subset.table.backend.xp, 0
 
     def counts(shift: int, lowest: int) -> np.ndarray:
         total = np.zeros(DIGITS + 1, np.int64)
         for own in filter(None, subset.shelves.batches(CHOOSING_BYTES)):
             # Claims with other leading digits end up past the last, the lower ones by wrapping.
-            digits = backend.xp.minimum((claims.read(own) >> shift) - np.uint64(lowest), DIGITS)
-            total += backend.count_labels(digits.astype(np.int32), DIGITS + 1)
+            digits = xp.minimum((claims.read(own) >> shift) - np.uint64(lowest), DIGITS)
+            total += to_host(xp.bincount(digits.astype(np.int32), minlength=DIGITS + 1))
         return total[:DIGITS]
 
     for shift in range(64 - DIGIT_BITS, -1, -DIGIT_BITS):
         falling = subset.table.peers.fold(partial(counts, shift, found << DIGIT_BITS), add)[::-1]
         skipped = int(falling.cumsum().searchsorted(k))
         found, k = found << DIGIT_BITS | DIGITS - 1 - skipped, k - falling[:skipped].sum()
-    return np.uint64(found)
+        if k == falling[skipped]:
+            break
+    return np.uint64(found << shift)

@@ -57,7 +57,7 @@ class Seeker:
     @cached_property
     def _probes(self) -> int:
         """With `allow`, enough for as many allowed rows as were asked for, or 0 for no walk."""
-        k, probes = self._wish.k, min(self._wish.n_probes, self._n_rows)
+        k, probes = self._wish.k, self._wish.n_probes
         if self._allow is None:
             return probes
         wider = math.ceil(max(probes, k) * self._n_rows / max(self._n_allowed, 1))
