@@ -1,21 +1,14 @@
-"""The `distgpu` command. Each subcommand imports what it needs, so that `--help` is instant."""
+"""The subcommands that take a workflow."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from distgpu import __version__
+from distgpu.cli.root import Debug, app
 
 if TYPE_CHECKING:
     from distgpu.workflow.steps import Workflow
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,  # they can print local variables, which can hold credentials
-)
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A workflow, in YAML.")]
 Settings = Annotated[
@@ -30,23 +23,6 @@ Scheduler = Annotated[
     str | None,
     typer.Option(metavar="ADDRESS", help="Use this Dask scheduler, not the file's cluster."),
 ]
-Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and Dask's own log.")]
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        typer.echo(f"distgpu {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def main(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Exact, repeatable vector clustering on one GPU or a Dask cluster of them."""
 
 
 @app.command()
