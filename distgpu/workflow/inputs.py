@@ -87,6 +87,8 @@ class Scope:
         if reference := self._reference(value):
             step, name = reference
             target, arrays, _ = self.earlier[step]
+            if not arrays:
+                raise ValueError(f"step {step} has no array for other steps to read.")
             if not name:
                 choices = ", ".join(f"{value}.{array}" for array in arrays)
                 raise ValueError(f"name one of that step's arrays: {choices}.")

@@ -10,6 +10,7 @@ import numpy as np
 from distgpu.distances.knn import knn
 from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
 from distgpu.formats.location import Location
+from distgpu.index.graph.estimator import GraphIndex
 from distgpu.index.ivf.estimators import IVFPQ, IVFFlat
 from distgpu.kmeans.estimator import KMeans
 from distgpu.kmeans.parameters import SEEDINGS
@@ -266,6 +267,7 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "ivf_pq": BuildIndex(IVFPQ),
     "ivf_flat": BuildIndex(IVFFlat),
+    "graph_index": BuildIndex(GraphIndex),
     "add": Add(),
     "search": Search(),
     "evaluate": Evaluate(),

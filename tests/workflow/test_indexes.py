@@ -17,6 +17,7 @@ from tests.oracles import assert_same_arrays
 from tests.workflow.helpers import FIT, PREDICT, contents, read_array, write_array, write_workflow
 
 INDEX = {"name": "index", "run": "ivf_pq", "data": "rows.zarr", "n_lists": 5, "pq_bits": 4}
+GRAPH_INDEX = {"name": "index", "run": "graph_index", "data": "rows.zarr", "degree": 8}
 ADD = {"name": "more", "run": "add", "model": "$index", "data": "rows.zarr", "ids": "ids.zarr"}
 SEARCH = {"name": "found", "run": "search", "model": "$more", "data": "rows.zarr", "k": 700}
 EVALUATE = {"name": "recall", "run": "evaluate", "model": "$index", "n_probes": [1, 5], "refine": 3}
@@ -56,6 +57,28 @@ def test_steps_save_what_the_calls_give_and_a_second_run_adds_nothing_twice(tmp_
     assert f"  faiss     {tmp_path}/out/more.faiss\n" in summary
 
 
+def test_a_graph_index_is_planned_built_extended_searched_and_served(tmp_path, rows, ids):
+    faiss = pytest.importorskip("faiss")
+    write_array(tmp_path / "few.zarr", few := rows[::6] + 0.5)
+    write_array(tmp_path / "ids.zarr", ids[:100])
+    add = ADD | {"data": "few.zarr", "faiss": "more.faiss", "n_probes": 20}
+    steps = GRAPH_INDEX, add, SEARCH | {"data": "few.zarr", "k": 3}, EVALUATE
+    workflow = read_workflow(write_workflow(tmp_path, *steps), {}, None)
+    text = describe_previews(preview_workflow(workflow))
+    assert "index\n  data      600 rows" in text
+    assert "more\n  memory    is planned when" in text
+
+    built, grown, found, recalls = (outcome.result for outcome in execute(workflow))
+    index = distgpu.GraphIndex(8).fit(rows)
+    assert (built.recall_, recalls) == (index.evaluate(), index.evaluate(n_probes=[1, 5]))
+    assert_same_arrays(
+        [array.compute() for array in found], index.add(few, ids[:100]).search(few, 3)
+    )
+    served = faiss.read_index(str(tmp_path / "more.faiss"))
+    assert served.ntotal == grown.n_rows_ == 700
+    assert (served.search(few, 1)[1][:, 0] == ids[:100]).mean() > 0.95
+
+
 def test_adding_to_an_index_whose_rows_are_gone_only_lacks_the_recall(tmp_path, rows):
     distgpu.IVFPQ(5, pq_bits=4).fit(rows).save(tmp_path / "saved")
     with pytest.warns(UserWarning, match="recall is not measured.*came from memory"):
@@ -86,6 +109,8 @@ def test_the_plan_reads_no_rows(tmp_path, rows):
         (INDEX | {"name": "b", "faiss": "rows.zarr/zarr.json"}, "writing .* would change"),
         (INDEX | {"name": "b", "ids": "$clusters.distances"}, "ids must be integers"),
         (INDEX | {"name": "b", "out": "there"}, "out is not a key"),
+        (GRAPH_INDEX | {"name": "b", "degree": 2}, "degree must be"),
+        (GRAPH_INDEX | {"name": "b", "n_lists": 2}, "unknown key 'n_lists'"),
         (ADD | {"model": "$clusters"}, "model: kmeans makes a model that has no add"),
         (PREDICT | {"model": "$index"}, "model: ivf_pq makes a model that has no predict"),
         (SEARCH | {"model": "$index"}, "k must be .* 600 rows in the index"),
