@@ -1,6 +1,7 @@
 """The CPU backend beside Faiss, scikit-learn and SciPy: `python -m benchmarks.cpu`."""
 
 import argparse
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,7 @@ from distgpu.backend.metrics import DISTANCES, GRAM_KERNELS, Terms, View
 from workflows.prepare_data import load_fashion_mnist
 
 ROUNDS, GRAPH_K = 20, 15
+LISTS, SUBSPACES, PROBES = 256, 56, 16
 MOST_INERTIA_A_ROW = 1.320e6
 PRODUCT_ROWS, TERM_ROWS = 4000, 500
 MINKOWSKI_ORDER = 3
@@ -87,6 +89,40 @@ def compare_knn(rows: np.ndarray, repeats: int) -> None:
         )
         shared = np.mean([np.isin(*pair).mean() for pair in zip(their_ids, our_ids, strict=True)])
         print(f"| k = {k} | {ours:.2f} s | {theirs:.2f} s | {theirs / ours:.1f} | {shared:.5f} |")
+
+
+def our_index(rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    index = distgpu.IVFPQ(LISTS, SUBSPACES).fit(rows)
+    return lambda queries: index.search(queries, 10, PROBES)[1]
+
+
+def faiss_index(rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    index = faiss.index_factory(rows.shape[1], f"IVF{LISTS},PQ{SUBSPACES}np")
+    index.train(rows)
+    index.add(rows)
+    index.nprobe = PROBES
+    return lambda queries: index.search(queries, 10)[1]
+
+
+def compare_indexes(rows: np.ndarray, repeats: int) -> None:
+    queries = load_fashion_mnist("test")[0].astype(np.float32)
+    truth = distgpu.knn(queries, rows, 10)[1]
+
+    def recall(ids: np.ndarray) -> str:
+        return f"{(ids[:, :, None] == truth[:, None]).any(axis=1).mean():.4f}"
+
+    print("\n| Index | Build | Search of the test rows | Recall@10 |")
+    print("|---|---|---|---|")
+    our_index(rows[:1000])(queries[:9])  # compiles the loops
+    for name, build in {"distgpu's IVF-PQ": our_index, "Faiss's": faiss_index}.items():
+        building, search = best_of(repeats, build, rows)
+        searching, ids = best_of(repeats, search, queries)
+        print(f"| {name} | {building:.2f} s | {searching:.2f} s | {recall(ids)} |", flush=True)
+    building, graph = best_of(1, distgpu.GraphIndex().fit, rows)
+    with tempfile.TemporaryDirectory() as folder:
+        graph.to_faiss(path := f"{folder}/graph.faiss")
+        searching, (_, ids) = best_of(repeats, faiss.read_index(path).search, queries, 10)
+    print(f"| GraphIndex, in Faiss | {building:.2f} s | {searching:.2f} s | {recall(ids)} |")
 
 
 def peer_for(metric: str) -> tuple[str, Callable[[np.ndarray, np.ndarray], np.ndarray]]:
@@ -200,6 +236,7 @@ def main() -> None:
     with threadpool_limits(options.threads), dask.config.set({"distgpu.backend": "cpu"}):
         compare(rows, options.repeats)
         compare_knn(rows, options.repeats)
+        compare_indexes(rows, options.repeats)
         compare_matrices(rows, options.repeats)
         compare_sparse(options.repeats)
         show_graphs(rows)
