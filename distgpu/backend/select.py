@@ -10,32 +10,39 @@ from distgpu.backend.protocol import Array, Backend
 
 _STUB_DRIVER, _NO_DEVICE = 34, 100
 
+OR_THE_CPU = "or choose the CPU with DASK_DISTGPU__BACKEND=cpu."
+DRIVER_CURE = f"See what nvidia-smi says, {OR_THE_CPU}"
+INSTALL_CURE = (
+    'Install distgpu with the extra for your driver (pip install ".[cuda13]" or ".[cuda12]"), '
+    f"{OR_THE_CPU}"
+)
+
 
 class DeviceError(RuntimeError):
     """A GPU was found or asked for, and cannot be used."""
 
     @classmethod
     def with_cure(cls, reason: object) -> "DeviceError":
-        return cls(
-            f"The GPU backend cannot run here: {reason}. Install distgpu with the extra for your "
-            'driver (pip install ".[cuda13]" or ".[cuda12]"), or choose the CPU with '
-            "DASK_DISTGPU__BACKEND=cpu."
-        )
+        return cls(f"The GPU backend cannot run here: {reason}. {INSTALL_CURE}")
+
+
+def load_driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
 
 
 @cache
 def count_gpus() -> int:
     """Ask the driver itself, so that a GPU is noticed even where CuPy is missing."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    if (driver := load_driver()) is None:
         return 0
     count = ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     if status not in (0, _STUB_DRIVER, _NO_DEVICE):
         raise DeviceError(
-            f"The NVIDIA driver failed to start, with CUDA error {status}. See what nvidia-smi "
-            "says, or choose the CPU with DASK_DISTGPU__BACKEND=cpu."
+            f"The NVIDIA driver failed to start, with CUDA error {status}. {DRIVER_CURE}"
         )
     return count.value
 

@@ -14,6 +14,7 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
 
 from distgpu.backend.select import DeviceError, count_gpus, resolve_backend
+from distgpu.runtime.connecting import connect_client
 from distgpu.runtime.settings import backend_setting
 
 LOOPBACK = "127.0.0.1"
@@ -80,14 +81,7 @@ class ClusterChoice:
                 client.run(_ignore_interrupts)
                 yield
             return
-        try:
-            client = Client(self.address)
-        except (OSError, ValueError) as error:
-            raise ConnectionError(
-                f"Cannot reach a Dask scheduler at {self.address}: {error}. "
-                "Check the address, and that the scheduler is running."
-            ) from None
-        with client:
+        with connect_client(self.address):
             yield
 
 

@@ -69,6 +69,10 @@ class Watch:
             self.listed = list(self._ask_scheduler("ncores"))
         return self.listed
 
+    def scheduler_address(self) -> str:
+        """The one that it gives to others."""
+        return self._ask_scheduler("identity", n_workers=0)["address"]
+
     def unpin(self, keys: Iterable[Any]) -> None:
         """A task that finds the cluster empty waits for its own worker, however loose its pin."""
         self._ask_scheduler("set_restrictions", worker=dict.fromkeys(keys))
