@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from distgpu.formats.manifest import ROOT
-from distgpu.formats.saved import read_result
+from distgpu.formats.saved import SavedResult, read_result
 from distgpu.index.graph.estimator import GraphIndex
 from distgpu.index.ivf.estimators import IVFPQ, IVFFlat
 from distgpu.kmeans.estimator import KMeans
@@ -17,7 +17,10 @@ _READERS = {kind.saved_kind: kind.from_saved for kind in _KINDS}
 
 def load(path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None) -> Any:
     """Open what `save` wrote. Per-row arrays stay in storage, as Dask arrays."""
-    saved = read_result(path, storage_options=storage_options)
+    return from_saved(read_result(path, storage_options=storage_options))
+
+
+def from_saved(saved: SavedResult) -> Any:
     if saved.kind not in _READERS:
         arrays = "it" if ROOT in saved.names else f"one of its arrays ({', '.join(saved.names)})"
         raise ValueError(f"{saved!r} is not a model. Open {arrays} with distgpu.open or Zarr.")

@@ -23,21 +23,31 @@ Scheduler = Annotated[
     str | None,
     typer.Option(metavar="ADDRESS", help="Use this Dask scheduler, not the file's cluster."),
 ]
+Rerun = Annotated[
+    bool, typer.Option("--rerun", help="Also run the finished steps for which nothing has changed.")
+]
 
 
 @app.command()
 def run(
-    file: File, settings: Settings = None, scheduler: Scheduler = None, debug: Debug = False
+    file: File,
+    settings: Settings = None,
+    scheduler: Scheduler = None,
+    rerun: Rerun = False,
+    debug: Debug = False,
 ) -> None:
     """Check a workflow, run its steps, and save their results."""
-    from distgpu.workflow.messages import plain_messages
+    from distgpu.workflow.messages import one_line, plain_messages
 
     with plain_messages(debug, "Interrupted. Any finished steps are saved. Run again to resume."):
         from distgpu.workflow.display import choose_display
         from distgpu.workflow.execute import execute
+        from distgpu.workflow.steps import REPORT
         from distgpu.workflow.summary import summarize
 
-        typer.echo(summarize(execute(_read(file, settings, scheduler), choose_display())))
+        workflow = _read(file, settings, scheduler)
+        typer.echo(summarize(execute(workflow, choose_display(), rerun)))
+        typer.echo(f"\nThe report is {one_line(str(workflow.output / REPORT))}")
 
 
 @app.command()
@@ -57,8 +67,18 @@ def plan(
         with progress_lines("plan") as show, listening(show):
             previews = preview_workflow(_read(file, settings, scheduler))
         typer.echo(describe_previews(previews))
-        if refused := [preview.name for preview in previews if preview.refusal]:
+        if refused := [one.name for one in previews if one.refusal and not one.is_unchanged]:
             raise ValueError(f"There is too little memory for {', '.join(refused)}.")
+
+
+@app.command()
+def schema() -> None:
+    """Print a JSON Schema of workflow files, for an editor."""
+    import json
+
+    from distgpu.workflow.schema import workflow_schema
+
+    typer.echo(json.dumps(workflow_schema(), indent=2))
 
 
 def _read(file: Path, settings: list[str] | None, scheduler: str | None) -> "Workflow":

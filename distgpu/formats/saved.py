@@ -6,6 +6,7 @@ import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ from distgpu.formats.zarr_source import NUMERIC_KINDS, open_array, rows_of
 
 CHUNK_BYTES = 4 << 20
 _LOOKS = 3
+_noting: ContextVar[tuple[Location, list["SavedResult"]] | None] = ContextVar(
+    "noting", default=None
+)
 
 
 class RowTarget(NamedTuple):
@@ -143,6 +147,18 @@ def write_result(
             names = writer._finished_names(set(stage.files()))
             manifest = Manifest(save_id, kind, dict(parameters), dict(values), names)
             writer.saved = SavedResult(target, stage.publish(manifest))
+    if (noting := _noting.get()) and noting[0].url == target.url:
+        noting[1].append(writer.saved)
+
+
+@contextmanager
+def noting_saves(target: Location) -> Iterator[list["SavedResult"]]:
+    """Collect what the block saves there. Reading the path might find another process's result."""
+    token = _noting.set((target, saves := list[SavedResult]()))
+    try:
+        yield saves
+    finally:
+        _noting.reset(token)
 
 
 def remove_result(
@@ -202,7 +218,7 @@ class SavedResult:
     """One version of a saved result. Its arrays are read on demand."""
 
     def __init__(self, location: Location, manifest: Manifest) -> None:
-        self.kind = manifest.kind
+        self.id, self.kind = manifest.id, manifest.kind
         self.parameters = manifest.parameters
         self.values = manifest.values
         self.names = tuple(manifest.arrays)

@@ -113,7 +113,9 @@ def _run(table: Table, tally: Tally, options: Options, tolerance: float, number:
         has_splits = options.balanced and n_iter + options.split_every <= options.max_iter
         is_waiting = has_splits and run.n_iter % options.split_every > 0
         centres, change = _round(table, tally, run.centres, has_splits and not is_waiting)
-        report(Advanced(prefix + "rounds", n_iter, options.max_iter))
+        report(
+            Advanced(prefix + "rounds", n_iter, options.max_iter, ("shift", float(change.shift)))
+        )
         is_still = change.shift <= tolerance and not change.was_split and not is_waiting
         return Run(centres, n_iter, is_still or n_iter == options.max_iter)
 

@@ -45,7 +45,7 @@ class Builder:
         assert homes is not None
         descend(self._book, homes, state.rounds)
         after = self._measured(state._replace(rounds=state.rounds + 1))
-        report(Advanced(f"NN-descent, recall {after.recall:.4f}", after.rounds))
+        report(Advanced("NN-descent", after.rounds, measure=("recall", after.recall)))
         if after.done:
             # A round samples only some of a list. All of it is to have had its turn.
             return after._replace(done=after.rounds * SAMPLED >= self._book.length)

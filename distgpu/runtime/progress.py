@@ -16,6 +16,8 @@ class Advanced(NamedTuple):
     done: int = 0
     total: int | None = None
     """The most steps that the stage can take, if known. It may end sooner."""
+    measure: tuple[str, float] | None = None
+    """The name and the value of what the stage is driving down or up. A report draws its course."""
 
 
 RESUMING = Advanced("resuming from a checkpoint")

@@ -10,6 +10,7 @@ def run(
     *,
     overrides: Mapping[str, Any] | None = None,
     scheduler: str | None = None,
+    rerun: bool = False,
 ) -> dict[str, Any]:
     """Run a workflow's steps, and save each one's result in `<output>/<name>`.
 
@@ -21,6 +22,8 @@ def run(
         Values to change, such as ``{"clusters.n_clusters": 512}``.
     scheduler : str
         The address of a Dask scheduler, to use instead of the workflow's `cluster`.
+    rerun : bool
+        Also run the steps that have finished before, with the same inputs and parameters.
 
     Returns
     -------
@@ -33,5 +36,5 @@ def run(
     from distgpu.workflow.execute import execute
     from distgpu.workflow.steps import read_workflow
 
-    outcomes = execute(read_workflow(workflow, overrides or {}, scheduler))
-    return {outcome.step.name: outcome.result for outcome in outcomes}
+    outcomes = execute(read_workflow(workflow, overrides or {}, scheduler), rerun=rerun)
+    return {outcome.record.name: outcome.result for outcome in outcomes}

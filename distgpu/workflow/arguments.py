@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 
 from distgpu.formats.location import Location
+from distgpu.runtime.job import Job
 from distgpu.workflow.checkpoints import FOLDER
 from distgpu.workflow.checks import require_keys, within
 from distgpu.workflow.inputs import Input, Promise, Scope
@@ -15,6 +15,7 @@ from distgpu.workflow.inputs import Input, Promise, Scope
 STEP_KEYS = ("name", "run")
 ARRAY_DIMENSIONS = {
     "data": 2,
+    "Y": 2,
     "init": 2,
     "queries": 2,
     "source": 2,
@@ -22,61 +23,81 @@ ARRAY_DIMENSIONS = {
     "ids": 1,
     "allow": 1,
 }
+_SET_BY_WORKFLOW = {
+    "checkpoint": f"a workflow always keeps checkpoints, in {FOLDER} in its output",
+    "out": "a step saves its result in <output>/<name>",
+    "storage_options": "give it with its path, as in {path: ..., storage_options: ...}",
+}
 
 Parameters = dict[str, inspect.Parameter]
 Shapes = Sequence[tuple[tuple[int, ...], np.dtype]]
 """The shape and the type of each result."""
 
 
+def step_key(
+    name: str, annotation: Any = Any, default: Any = inspect.Parameter.empty
+) -> Parameters:
+    """One that is in no Python call's signature."""
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return {name: inspect.Parameter(name, kind, default=default, annotation=annotation)}
+
+
+MODEL_KEY = step_key("model")
+
+
 def function_parameters(function: Callable[..., Any]) -> Parameters:
     """By the keys of a step, which calls `X` `data`."""
     own = inspect.signature(function).parameters
-    names = (name for name in own if name not in ("self", "out", "checkpoint", "storage_options"))
+    names = (name for name in own if name != "self" and name not in _SET_BY_WORKFLOW)
     return {"data" if name == "X" else name: own[name] for name in names}
 
 
-def function_arguments(
-    function: Callable[..., Any], inputs: Collection[str], step: Mapping[str, Any], scope: Scope
+def method_parameters(model_type: Any, method: str) -> Parameters:
+    """A `y: None` is there only for scikit-learn."""
+    own = function_parameters(getattr(model_type, method))
+    return {key: parameter for key, parameter in own.items() if parameter.annotation is not None}
+
+
+def read_arguments(
+    step: Mapping[str, Any],
+    parameters: Parameters,
+    scope: Scope,
+    words: Mapping[str, Collection[str]],
 ) -> dict[str, Any]:
-    refuse_checkpoint(step)
-    refuse_out(step)
-    parameters = function_parameters(function)
-    defaults = {key: parameter.default for key, parameter in parameters.items()}
-    return defaults | read_arguments(step, parameters, scope, {}, dict.fromkeys(inputs, 2))
+    """With the defaults of the keys that are not given."""
+    for key in _SET_BY_WORKFLOW.keys() & step:
+        raise ValueError(f"{key} is not a key of a step. Remove it: {_SET_BY_WORKFLOW[key]}.")
+    required = [key for key, own in parameters.items() if own.default is own.empty]
+    require_keys(step, [*STEP_KEYS, *parameters], required)
+    return {
+        key: _read(key, step.get(key, parameter.default), words.get(key, ()), scope)
+        for key, parameter in parameters.items()
+    }
 
 
-def refuse_checkpoint(step: Mapping[str, Any]) -> None:
-    if "checkpoint" in step:
-        raise ValueError(
-            "checkpoint is not a key of a step. Remove it: a workflow always keeps "
-            f"checkpoints, in {FOLDER} in its output."
-        )
+def _read(key: str, value: Any, words: Collection[str], scope: Scope) -> Any:
+    if value is None or (isinstance(value, str) and value in words):
+        return value
+    with within(f"{key} (an array, or one of {', '.join(words)})" if words else key, key):
+        if key in ARRAY_DIMENSIONS:
+            return scope.array(value, ARRAY_DIMENSIONS[key])
+        return scope.model(value) if key == "model" else value
 
 
-def refuse_out(step: Mapping[str, Any]) -> None:
-    if "out" in step:
-        raise ValueError(
-            "out is not a key of a step. Remove it: a step saves its result in <output>/<name>."
-        )
-
-
-def fitted_model(step: Mapping[str, Any], scope: Scope, method: str) -> Input:
-    if step.get("model") is None:
-        # The model gives the other keys, but a misspelt "model" deserves its suggestion.
-        given = {
-            key: value for key, value in step.items() if get_close_matches(str(key), ["model"])
-        }
-        require_keys(given, ["model"], required=["model"])
-    with within("model"):
-        model = scope.model(step["model"])
-        if not hasattr(model.stand_in, method):
-            raise ValueError(f"{model.stand_in.saved_kind} makes a model that has no {method}.")
-    return model
+def require_method(model: Input, method: str) -> Any:
+    """Returns the model's stand-in."""
+    if not hasattr(model.stand_in, method):
+        raise ValueError(f"model: {model.stand_in.saved_kind} makes a model that has no {method}.")
+    return model.stand_in
 
 
 def require_width(arguments: Mapping[str, Any], key: str, width: int) -> None:
     if arguments.get(key) and (given := arguments[key].stand_in.shape[1]) != width:
         raise ValueError(f"{key} has {given} columns, but the model takes {width}.")
+
+
+def per_row_shapes(job: Job) -> Shapes:
+    return [((job.rows.shape[0], *row.shape), row.base) for row in job.work.results]
 
 
 def promised(target: Location, names: Sequence[str], shapes: Shapes) -> Promise:
@@ -89,36 +110,3 @@ def call_with(
 ) -> Any:
     rest = {key: value for key, value in arguments.items() if key not in omit}
     return method(rest.pop("data"), **rest)
-
-
-def method_parameters(model_type: type, method: str) -> Parameters:
-    """A step calls the first array `data`. A `y: None` is there only for scikit-learn."""
-    _, first, *others = inspect.signature(getattr(model_type, method)).parameters.values()
-    return {"data": first} | {p.name: p for p in others if p.annotation is not None}
-
-
-def read_arguments(
-    step: Mapping[str, Any],
-    parameters: Parameters,
-    scope: Scope,
-    words: Mapping[str, Collection[str]],
-    dimensions: Mapping[str, int] = ARRAY_DIMENSIONS,
-) -> dict[str, Any]:
-    required = [
-        key for key, parameter in parameters.items() if parameter.default is parameter.empty
-    ]
-    require_keys(step, [*STEP_KEYS, *parameters], required)
-    arguments = {key: value for key, value in step.items() if key in parameters}
-    for key, value in arguments.items():
-        if key in dimensions and value is not None:
-            arguments[key] = _array_or_word(key, value, dimensions[key], words.get(key, ()), scope)
-    return arguments
-
-
-def _array_or_word(
-    key: str, value: Any, ndim: int, words: Collection[str], scope: Scope
-) -> Input | str:
-    if isinstance(value, str) and value in words:
-        return value
-    with within(f"{key} (an array, or one of {', '.join(words)})" if words else key):
-        return scope.array(value, ndim)

@@ -12,13 +12,24 @@ _PLACED_ERRORS = (NoRoomError, ValueError, FileNotFoundError)
 
 
 @contextmanager
-def within(place: str) -> Iterator[None]:
-    """Say in which part of the workflow bad input was met."""
+def within(place: str | None, *keys: Any) -> Iterator[None]:
+    """Say in which part of the workflow bad input was met. The keys lead there in the document."""
     try:
         yield
     except _PLACED_ERRORS as error:
         kind = next(kind for kind in _PLACED_ERRORS if isinstance(error, kind))
-        raise kind(f"{place}: {error}").with_traceback(error.__traceback__) from None
+        placed: Any = kind(f"{place}: {error}" if place else str(error))
+        placed.keys = [*keys, *keys_of(error)]
+        raise placed.with_traceback(error.__traceback__) from None
+
+
+def keys_of(error: Exception) -> list[Any]:
+    """Those that lead to a fault. The last is a tuple of the words that may name the last key.
+
+    A Python call's own message names the parameter at its start.
+    """
+    words = ("data" if word == "X" else word for word in re.findall(r"\w+", str(error))[:4])
+    return getattr(error, "keys", [tuple(words)])
 
 
 def quote(name: object) -> str:
@@ -61,11 +72,20 @@ def require_keys(
 ) -> Mapping[str, Any]:
     mapping = require_mapping(value)
     for key in mapping:
-        require_known("key", key, known)
+        with within(None, key):
+            require_known("key", key, known)
     for key in required:
         if mapping.get(key) is None:
             raise ValueError(f"{key} is missing. Give it a value.")
     return mapping
+
+
+def require_spelt(mapping: Mapping[str, Any], key: str) -> None:
+    """Suggest a key that is needed before the others can be known."""
+    if key not in mapping:
+        require_keys(
+            {own: None for own in mapping if get_close_matches(str(own).lower(), [key])}, [key]
+        )
 
 
 def require_text(value: object, expected: str) -> str:

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from distgpu.runtime.progress import Advanced, Event, Listener, Placed, SetBack
-from distgpu.workflow.execute import Display, is_milestone
+from distgpu.runtime.progress import RESUMING, Advanced, Event, Listener, Placed, SetBack
+from distgpu.workflow.execute import Display
 from distgpu.workflow.messages import one_line
 
 SECONDS_BETWEEN_LINES = 10
@@ -27,7 +27,7 @@ def progress_bar(console: Console, name: str) -> Iterator[Listener]:
     description = TextColumn("{task.description}", markup=False)
 
     def show(event: Event) -> None:
-        if is_milestone(event) and not isinstance(event, Placed):
+        if _is_milestone(event) and not isinstance(event, Placed):
             console.print(Text(_describe(name, event)), soft_wrap=True)
         # Without a total the bar pulses, and `update` cannot take a total away.
         bar.tasks[0].total = event.total if isinstance(event, Advanced) else None
@@ -46,11 +46,16 @@ def progress_lines(name: str, clock: Callable[[], float] = time.monotonic) -> It
 
     def show(event: Event) -> None:
         nonlocal last_line
-        if is_milestone(event) or clock() - last_line >= SECONDS_BETWEEN_LINES:
+        if _is_milestone(event) or clock() - last_line >= SECONDS_BETWEEN_LINES:
             last_line = clock()
             print(_describe(name, event), file=sys.stderr)
 
     yield show
+
+
+def _is_milestone(event: Event) -> bool:
+    """Whether an event is still worth knowing once the next has come."""
+    return event == RESUMING or not isinstance(event, Advanced)
 
 
 def _describe(name: str, event: Event) -> str:
@@ -59,4 +64,5 @@ def _describe(name: str, event: Event) -> str:
     if isinstance(event, SetBack):
         return f"{name}: going on from the last snapshot, because {one_line(event.reason)}"
     count = f" {event.done} of at most {event.total}" if event.total else ""
-    return f"{name}: {event.stage}{count}"
+    measure = ", {} {:.4g}".format(*event.measure) if event.measure else ""
+    return f"{name}: {event.stage}{count}{measure}"

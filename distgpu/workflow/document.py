@@ -1,8 +1,9 @@
 """Read YAML as plain, bounded data."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from yaml.reader import ReaderError
@@ -77,7 +78,29 @@ def _fault(problem: str, place: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)
 
 
-def read_document(path: Path) -> Any:
+class Document(NamedTuple):
+    values: Any
+    root: yaml.Node | None = None
+
+    def line_of(self, keys: Iterable[Any]) -> int | None:
+        """That of the last value which these keys and places in lists lead to."""
+        node, line = self.root, None
+        for key in keys:
+            if isinstance(node, yaml.SequenceNode) and isinstance(key, int):
+                start = node = node.value[key]
+            elif isinstance(node, yaml.MappingNode):
+                pairs = {own.value: (own, value) for own, value in node.value}
+                names = map(str, key if isinstance(key, tuple) else [key])
+                if not (pair := next(filter(None, map(pairs.get, names)), None)):
+                    break
+                start, node = pair
+            else:
+                break
+            line = start.start_mark.line + 1
+        return line
+
+
+def read_document(path: Path) -> Document:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Check the path.")
     if path.is_dir():
@@ -89,10 +112,11 @@ def read_document(path: Path) -> Any:
     return parse_yaml(content, str(path))
 
 
-def parse_yaml(content: bytes | str, source: str) -> Any:
+def parse_yaml(content: bytes | str, source: str) -> Document:
     """Errors give the line's number but not its text, which can hold credentials."""
     try:
-        return yaml.load(content, _Loader)
+        root = (loader := _Loader(content)).get_single_node()
+        return Document(root and loader.construct_document(root), root)
     except ReaderError as error:
         raise ValueError(
             f"{source} is not readable text at position {error.position}: {error.reason}. "

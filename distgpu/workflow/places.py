@@ -24,8 +24,9 @@ def read_place(
     if not isinstance(value, Mapping):
         return Location.of(read_path(value, folder)), {}
     options = dict(require_keys(value, keys, required=["path"]))
-    path = read_path(options.pop("path"), folder)
-    with within("storage_options"):
+    with within(None, "path"):
+        path = read_path(options.pop("path"), folder)
+    with within("storage_options", "storage_options"):
         storage_options = dict(require_mapping(options.pop("storage_options", None) or {}))
     return Location.of(path, storage_options), options
 

@@ -10,6 +10,7 @@ from distgpu.runtime.results import preview_chunk
 from distgpu.runtime.settings import memory_limit
 from distgpu.workflow.checks import within
 from distgpu.workflow.inputs import stand_ins
+from distgpu.workflow.receipts import find_unchanged
 from distgpu.workflow.steps import Step, Workflow
 
 
@@ -21,6 +22,7 @@ class Preview(NamedTuple):
     refusal: NoRoomError | None = None
     by_chunk: bool = False
     """Whether the only plan is that of one Dask task, which any worker may get."""
+    is_unchanged: bool = False
 
 
 def task_place(plans: dict[str, tuple[str, Plan]]) -> str:
@@ -30,8 +32,13 @@ def task_place(plans: dict[str, tuple[str, Plan]]) -> str:
 
 
 def preview_workflow(workflow: Workflow) -> list[Preview]:
+    unchanged = find_unchanged(workflow.steps)
     with workflow.connect():
-        return [preview for step in workflow.steps for preview in _previews(step)]
+        return [
+            preview._replace(is_unchanged=step.name in unchanged)
+            for step in workflow.steps
+            for preview in _previews(step)
+        ]
 
 
 def require_within_limit(steps: list[Step]) -> None:

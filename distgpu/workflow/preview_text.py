@@ -18,8 +18,10 @@ def describe_previews(previews: Iterable[Preview]) -> str:
 
 
 def _lines(preview: Preview) -> Iterator[tuple[str, str]]:
+    if preview.is_unchanged:
+        yield "finished", "and nothing has changed, so a run skips it"
     if (job := preview.job) is None:
-        yield "memory", "is planned when the step runs, from the index as it is then"
+        yield "memory", "is planned when the step runs"
         return
     data = job.rows.data
     size = _size(math.prod(data.shape) * data.dtype.itemsize)

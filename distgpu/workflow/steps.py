@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,20 +11,24 @@ from typing import Any
 from distgpu.formats.location import Location
 from distgpu.formats.saved import check_target
 from distgpu.runtime.local_cluster import ClusterChoice
-from distgpu.workflow.checkpoints import checkpoint_folder
+from distgpu.workflow.arguments import STEP_KEYS
+from distgpu.workflow.checkpoints import FOLDER, checkpoint_folder
 from distgpu.workflow.checks import (
     describe,
+    keys_of,
     quote,
     require_keys,
     require_known,
     require_mapping,
+    require_spelt,
     require_text,
     within,
 )
-from distgpu.workflow.document import read_document
-from distgpu.workflow.inputs import Export, Promise, Scope, Stored, stand_ins
-from distgpu.workflow.operations import OPERATIONS, Operation
-from distgpu.workflow.overrides import with_override
+from distgpu.workflow.document import Document, read_document
+from distgpu.workflow.inputs import Earlier, Export, Input, Scope, Stored, stand_ins
+from distgpu.workflow.operation import Operation
+from distgpu.workflow.operations import OPERATIONS
+from distgpu.workflow.overrides import keys_for, leads_through, with_value
 from distgpu.workflow.places import contains, read_path, read_place
 
 _KEYS = ("output", "cluster", "steps")
@@ -32,18 +36,43 @@ _CLUSTER_KEYS = ("workers", "address", "scheduler_file")
 _STEP_NAME = re.compile(r"\w[\w-]{0,49}")
 
 
+RECORD, REPORT, RECEIPTS = "run.json", "report.html", ".finished"
+
+
 @dataclass(frozen=True)
 class Step:
     name: str
-    operation: Operation
+    kind: str
     arguments: Mapping[str, Any]
     target: Location
     checkpoints: Location
+    receipt: Location
+
+    @property
+    def operation(self) -> Operation:
+        return OPERATIONS[self.kind]
+
+    @property
+    def rows(self) -> Input:
+        """The input that the rows of its per-row arrays, if it has any, first came from."""
+        return self.arguments[self.operation.rows_key].origin
+
+    @property
+    def exports(self) -> dict[str, Location]:
+        return {key: part.stand_in for key, part in self.parts() if isinstance(part, Export)}
+
+    def parts(self) -> Iterator[tuple[str, Input]]:
+        """The files and the earlier results that its arguments name, each with its key."""
+        for key, value in self.arguments.items():
+            if isinstance(value, Input):
+                yield from ((key, part) for part in value.parts())
 
 
 @dataclass(frozen=True)
 class Workflow:
+    file: str | None
     cluster: ClusterChoice | None
+    output: Location
     steps: list[Step]
 
     def connect(self) -> AbstractContextManager[None]:
@@ -56,45 +85,66 @@ def read_workflow(
     scheduler: str | None,
 ) -> Workflow:
     """Reads the inputs' metadata, but no rows. It writes nothing and starts no cluster."""
-    if isinstance(source, Mapping):
-        document, folder = _require_outline(source, "workflow"), Path.cwd()
-    else:
-        file = Path(source).expanduser()
-        document, folder = _require_outline(read_document(file), str(file)), file.absolute().parent
+    file = None if isinstance(source, Mapping) else Path(source).expanduser()
+    document, changes = read_document(file) if file else Document(source), dict[str, list[Any]]()
+    with _naming_the_line(file, document, changes):
+        values = _require_outline(document.values)
     for key, value in overrides.items():
-        with within(f"setting {quote(key)}"):
-            document = with_override(document, key, value)
+        with within(setting := f"setting {quote(key)}"):
+            changes[setting] = keys_for(values, key)
+        values = with_value(values, changes[setting], value)
+    if scheduler is not None:
+        changes["scheduler"] = ["cluster"]
+        values = {**values, "cluster": {"address": scheduler}}
+    with _naming_the_line(file, document, changes):
+        return _read_workflow(values, file and file.absolute())
 
-    with within("cluster"):
-        chosen = document.get("cluster") if scheduler is None else {"address": scheduler}
+
+@contextmanager
+def _naming_the_line(
+    file: Path | None, document: Document, changes: Mapping[str, list[Any]]
+) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, FileNotFoundError) as error:
+        keys = keys_of(error)
+        line = document.line_of(keys)
+        place = f"{file}, line {line}" if line else str(file or "")
+        settings = (name for name in reversed([*changes]) if leads_through(keys, changes[name]))
+        with within(next(settings, place)):
+            raise
+
+
+def _read_workflow(values: Mapping[str, Any], file: Path | None) -> Workflow:
+    folder = file.parent if file else Path.cwd()
+    with within("cluster", "cluster"):
+        chosen = values.get("cluster")
         cluster = None if chosen is None else _read_cluster(chosen, folder)
-    with within("output"):
-        output, _ = read_place(document.get("output"), folder)
-    steps = list(_read_steps(document["steps"], folder, output))
-    for step in steps:
-        with within(f"step {step.name}"):
+    with within("output", "output"):
+        output, _ = read_place(values.get("output"), folder)
+    steps = list(_read_steps(values["steps"], Scope(folder), output))
+    for number, step in enumerate(steps):
+        with within(f"step {step.name}", "steps", number):
             _require_apart(step.target, steps)
             _require_apart(step.checkpoints, steps)
-            for export in (v for v in step.arguments.values() if isinstance(v, Export)):
-                _require_apart(export.stand_in, steps)
-                _require_outside(export.stand_in, steps)
+            for key, export in step.exports.items():
+                with within(None, key):
+                    _require_apart(export, steps)
+                    _require_outside(export, steps, output)
             check_target(step.target.url, storage_options=step.target.options)
-    return Workflow(cluster, steps)
+    return Workflow(str(file) if file else None, cluster, output, steps)
 
 
-def _require_outline(document: object, source: str) -> Mapping[str, Any]:
-    with within(source):
-        outline = require_keys(document, _KEYS, required=["steps"])
-        steps = outline["steps"]
-        if not isinstance(steps, list | tuple):
-            raise ValueError(
-                f"steps must be a list, each starting with '- ', not {describe(steps)}."
-            )
-        if not steps:
-            raise ValueError("steps is empty. Add at least one.")
-        for number, step in enumerate(steps, 1):
-            with within(f"step {number}"):
-                require_mapping(step)
+def _require_outline(document: object) -> Mapping[str, Any]:
+    outline = require_keys(document, _KEYS, required=["steps"])
+    steps = outline["steps"]
+    if not isinstance(steps, list | tuple):
+        raise ValueError(f"steps must be a list, each starting with '- ', not {describe(steps)}.")
+    if not steps:
+        raise ValueError("steps is empty. Add at least one.")
+    for number, step in enumerate(steps):
+        with within(f"step {number + 1}", "steps", number):
+            require_mapping(step)
     return outline
 
 
@@ -109,22 +159,29 @@ def _read_cluster(value: object, folder: Path) -> ClusterChoice:
     return ClusterChoice(workers=given.get("workers"))
 
 
-def _read_steps(steps: list[Mapping[str, Any]], folder: Path, output: Location) -> Iterator[Step]:
-    earlier: dict[str, Promise] = {}
-    for number, step in enumerate(steps, 1):
-        with within(f"step {number}"):
-            name = _read_name(step, earlier)
-        with within(f"step {name}"):
-            kind = require_text(step.get("run"), f"run to be one of {', '.join(OPERATIONS)}")
-            require_known("run", kind, OPERATIONS)
+def _read_steps(steps: list[Mapping[str, Any]], scope: Scope, output: Location) -> Iterator[Step]:
+    for number, step in enumerate(steps):
+        with within(f"step {number + 1}", "steps", number):
+            for key in STEP_KEYS:
+                require_spelt(step, key)
+            with within(None, "name"):
+                name = _read_name(step, scope.earlier)
+        with within(f"step {name}", "steps", number):
+            with within(None, "run"):
+                kind = require_text(step.get("run"), f"run to be one of {', '.join(OPERATIONS)}")
+                require_known("run", kind, OPERATIONS)
             operation = OPERATIONS[kind]
-            arguments = operation.check(step, Scope(folder, earlier))
+            arguments = operation.check(step, scope)
             target = Location.of((output / name).url, output.options)  # follows a symbolic link
-            earlier[name] = operation.promise(stand_ins(arguments), target)
-        yield Step(name, operation, arguments, target, checkpoint_folder(output, name))
+            promise = operation.promise(stand_ins(arguments), target)
+        receipt = output / RECEIPTS / f"{name}.json"
+        checked = Step(name, kind, arguments, target, checkpoint_folder(output, name), receipt)
+        rows = dict.fromkeys(operation.per_row, checked.rows) if operation.per_row else {}
+        scope.earlier[name] = Earlier(promise, arguments, rows)
+        yield checked
 
 
-def _read_name(step: Mapping[str, Any], earlier: Mapping[str, Promise]) -> str:
+def _read_name(step: Mapping[str, Any], earlier: Iterable[str]) -> str:
     name = require_text(step.get("name"), "a name")
     if not _STEP_NAME.fullmatch(name):
         raise ValueError(
@@ -136,18 +193,27 @@ def _read_name(step: Mapping[str, Any], earlier: Mapping[str, Promise]) -> str:
     return name
 
 
-def _require_outside(file: Location, steps: list[Step]) -> None:
+def _require_outside(file: Location, steps: list[Step], output: Location) -> None:
+    def overlaps(other: Location) -> bool:
+        return contains(other, file) or contains(file, other)
+
     for step in steps:
-        if contains(step.target, file) or contains(file, step.target):
+        if overlaps(step.target):
             raise ValueError(
                 f"{file} overlaps {step.target}, which step {step.name} replaces whole. "
                 "Put it beside that folder."
             )
+        others = (other for other in step.exports.values() if other is not file)
+        if other := next(filter(overlaps, others), None):
+            raise ValueError(f"{file} overlaps {other}, which step {step.name} writes too.")
+    for name in RECORD, REPORT, RECEIPTS, FOLDER:
+        if overlaps(output / name):
+            raise ValueError(f"{file} overlaps the run's own {name}. Choose another path.")
 
 
 def _require_apart(target: Location, steps: list[Step]) -> None:
     for reader in steps:
-        for key, value in reader.arguments.items():
+        for key, value in reader.parts():
             if isinstance(value, Stored) and (
                 contains(target, value.location) or contains(value.location, target)
             ):

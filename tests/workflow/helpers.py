@@ -1,10 +1,17 @@
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import pytest
 import yaml
 import zarr
 
+from distgpu.workflow.execute import execute
+from distgpu.workflow.steps import read_workflow
+
+SAMPLES = Path(__file__).parents[2] / "workflows"
 COMMAND = [sys.executable, "-m", "distgpu"]
 FIT = {"name": "clusters", "run": "kmeans", "data": "rows.zarr", "n_clusters": 3}
 PREDICT = {"name": "again", "run": "predict", "model": "$clusters", "data": "rows.zarr"}
@@ -25,7 +32,20 @@ def write_workflow(folder, *steps, **settings):
 
 
 def contents(folder):
-    return sorted(path.name for path in folder.iterdir())
+    """Without the files that every run leaves."""
+    return sorted(
+        {path.name for path in folder.iterdir()} - {".finished", "report.html", "run.json"}
+    )
+
+
+def read_record(folder):
+    return json.loads((folder / "run.json").read_text(), parse_constant=pytest.fail)
+
+
+def ran(file, overrides=None, rerun=False):
+    """Run a workflow, and name the steps that were not skipped."""
+    outcomes = execute(read_workflow(file, overrides or {}, None), rerun=rerun)
+    return [outcome.record.name for outcome in outcomes if outcome.record.status == "finished"]
 
 
 def run_command(*arguments, **environment):

@@ -86,6 +86,55 @@ def test_a_fault_in_the_settings(refusal, settings, message):
     assert message in refusal(FIT, **settings)
 
 
+TYPED = """\
+output: out
+cluster:
+  workers: 1
+steps:
+  - &first
+    name: clusters
+    run: kmeans
+    data:
+      path: rows.zarr
+    n_clusters: 3
+    tol: 1e-4
+
+  - <<: *first
+    name: second
+    data: $clusters.cluster_centers
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "message"),
+    [
+        ("output", "ouptut", 1, "unknown key 'ouptut'. Did you mean output?"),
+        ("workers: 1", "workers: one", 3, "cluster: workers must be"),
+        ("name: clusters", "nmae: clusters", 6, "step 1: unknown key 'nmae'. Did you mean name?"),
+        ("run:", "Run:", 7, "step 1: unknown key 'Run'. Did you mean run?"),
+        ("kmeans", "kmean", 7, "step clusters: unknown run 'kmean'. Did you mean kmeans?"),
+        ("rows.zarr", "gone.zarr", 8, "step clusters: data: "),
+        ("path:", "paht:", 9, "step clusters: data: unknown key 'paht'. Did you mean path?"),
+        ("n_clusters: 3", "n_clusters: 601", 10, "step clusters: n_clusters=601 is more"),
+        ("1e-4", "1,5", 11, "step clusters: tol must be"),
+        ("second", "clusters", 14, "step 2: an earlier step is also named"),
+        ("$clusters", "$cluster", 15, "step second: data: unknown earlier step"),
+        ("$clusters.cluster_centers", "", 15, "step second: data is missing"),
+    ],
+)
+def test_a_fault_is_given_its_line(tmp_path, rows, old, new, line, message):
+    (file := tmp_path / "typed.yaml").write_text(TYPED.replace(old, new))
+    with pytest.raises((ValueError, FileNotFoundError)) as raised:
+        read_workflow(file, {"clusters.max_iter": 5} if line > 6 else {}, None)
+    assert str(raised.value).startswith(f"{file}, line {line}: {message}")
+
+
+@pytest.mark.parametrize("key", ["tol", "toll", "data", "data.path"])
+def test_a_fault_in_an_override_is_not_laid_on_the_file(refusal, key):
+    message = refusal(FIT | {"tol": 0}, overrides={f"clusters.{key}": -1})
+    assert message.startswith(f"setting 'clusters.{key}': step clusters: ")
+
+
 def test_no_steps(refusal):
     assert "steps is empty" in refusal()
 

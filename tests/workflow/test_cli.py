@@ -11,7 +11,15 @@ import pytest
 
 import distgpu
 from distgpu.runtime.local_cluster import LOOPBACK
-from tests.workflow.helpers import COMMAND, FIT, contents, run_command, write_array, write_workflow
+from tests.workflow.helpers import (
+    COMMAND,
+    FIT,
+    contents,
+    read_record,
+    run_command,
+    write_array,
+    write_workflow,
+)
 
 
 def error_of(finished):
@@ -56,7 +64,8 @@ def test_a_fault_met_on_a_worker_is_one_message(tmp_path, rows):
     write_array(tmp_path / "rows.zarr", rows)
     message = error_of(run_command("run", write_workflow(tmp_path, FIT, cluster={})))
     assert "step clusters: X has NaN or infinity in row 432" in message
-    assert contents(tmp_path) == ["rows.zarr", "workflow.yaml"]
+    assert contents(tmp_path / "out") == []
+    assert message == f"Error: {read_record(tmp_path / 'out')['error']}"
 
 
 def test_a_scheduler_that_does_not_answer_is_one_message(tmp_path, rows):
@@ -96,3 +105,5 @@ def test_ctrl_c_ends_the_run_and_its_cluster_quietly(tmp_path, rows):
     assert process.returncode == 130
     assert rest == "Interrupted. Any finished steps are saved. Run again to resume.\n"
     assert not (tmp_path / "out/clusters").exists()
+    record = read_record(tmp_path / "out")
+    assert record["status"] == record["steps"][0]["status"] == "interrupted"

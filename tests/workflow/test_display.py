@@ -13,9 +13,8 @@ from distgpu.runtime.progress import RESUMING, Advanced, Placed, SetBack
 from distgpu.workflow.display import progress_bar, progress_lines
 from distgpu.workflow.execute import Outcome
 from distgpu.workflow.messages import one_line, plain_messages
-from distgpu.workflow.steps import read_workflow
+from distgpu.workflow.record import StepRecord
 from distgpu.workflow.summary import summarize
-from tests.workflow.helpers import FIT, PREDICT, write_workflow
 
 TROUBLED = [
     Placed("3 workers, CPU"),
@@ -61,9 +60,11 @@ def test_resuming_and_setbacks_are_never_skipped(capsys):
         assert "a: going on from the last snapshot, because worker [/b] was lost\n" in text
 
 
-def test_the_summary_of_a_troubled_step(tmp_path, rows):
-    step = read_workflow(write_workflow(tmp_path, FIT, PREDICT), {}, None).steps[1]
-    assert summarize([Outcome(step, rows, 1, TROUBLED)]).splitlines()[3:6] == [
+def test_the_summary_of_a_troubled_step():
+    record = StepRecord("again", "predict", {}, "out/again", seconds=1)
+    for event in TROUBLED:
+        record.note(event)
+    assert summarize([Outcome(None, record)]).splitlines()[2:5] == [
         "  resumed   from an earlier run's checkpoint",
         "  setbacks  2, the last because worker [/b] was lost",
         "  device    2 workers, CPU (at first 3 workers, CPU)",

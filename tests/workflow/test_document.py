@@ -10,7 +10,7 @@ TEXT = "output: résultats\nsteps:\n  - name: a  # first\n    tol: 1e-4\n"
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "w.yaml").write_text(TEXT, encoding, newline=newline)
     expected = {"output": "résultats", "steps": [{"name": "a", "tol": 1e-4}]}
-    assert read_document(tmp_path / "w.yaml") == expected
+    assert read_document(tmp_path / "w.yaml").values == expected
 
 
 @pytest.mark.parametrize(
@@ -29,12 +29,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     ],
 )
 def test_scalars_mean_what_they_look_like(text, value):
-    parsed = parse_yaml(text, "file")
+    parsed = parse_yaml(text, "file").values
     assert (parsed, type(parsed)) == (value, type(value))
 
 
 def test_a_merged_key_may_be_set_again():
-    parsed = parse_yaml("- &first {name: a, tol: 0}\n- {<<: *first, name: b}", "file")
+    parsed = parse_yaml("- &first {name: a, tol: 0}\n- {<<: *first, name: b}", "file").values
     assert parsed[1] == {"name": "b", "tol": 0}
 
 

@@ -37,7 +37,7 @@ def test_steps_save_what_the_calls_give_and_a_second_run_adds_nothing_twice(tmp_
     faiss = pytest.importorskip("faiss")
     steps = INDEX, ADD | {"faiss": "out/more.faiss", "n_probes": 2}, SEARCH, EVALUATE, *FOLLOWERS
     for _ in range(2):
-        outcomes = execute(read_workflow(write_workflow(tmp_path, *steps), {}, None))
+        outcomes = execute(read_workflow(write_workflow(tmp_path, *steps), {}, None), rerun=True)
     index = distgpu.IVFPQ(5, pq_bits=4).fit(rows)
     assert outcomes[0].result.n_rows_ == distgpu.load(tmp_path / "out/index").n_rows_ == 600
     assert outcomes[0].result.recall_ == index.evaluate()

@@ -112,7 +112,7 @@ def test_a_y_that_can_never_fit_stops_the_first_step(tmp_path, rows):
     limited = dask.config.set({"distgpu.memory-limit": "16MiB", "distgpu.backend": "cpu"})
     with limited, pytest.raises(NoRoomError, match=r"step far: .*distgpu.memory-limit"):
         distgpu.run(write_workflow(tmp_path, FIT, DISTANCES | {"data": "wide.zarr"}))
-    assert not (tmp_path / "out").exists()
+    assert contents(tmp_path / "out") == []
 
 
 def test_neighbours_are_saved_and_feed_the_next_step(tmp_path, rows):

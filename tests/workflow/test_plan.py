@@ -112,4 +112,4 @@ def test_a_later_step_that_can_never_fit_stops_the_first(tmp_path, wide):
     limited = dask.config.set({"distgpu.memory-limit": "16MiB", "distgpu.backend": "cpu"})
     with limited, pytest.raises(NoRoomError, match=r"step large: .*distgpu.memory-limit"):
         distgpu.run(write_workflow(tmp_path, FIT, LARGE))
-    assert not (tmp_path / "out").exists()
+    assert contents(tmp_path / "out") == []

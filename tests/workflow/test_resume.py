@@ -20,7 +20,15 @@ from distgpu.workflow.execute import execute
 from distgpu.workflow.steps import read_workflow
 from distgpu.workflow.summary import summarize
 from tests.formats.conftest import bucket, s3_server  # noqa: F401
-from tests.workflow.helpers import FIT, PREDICT, contents, read_array, write_array, write_workflow
+from tests.workflow.helpers import (
+    FIT,
+    PREDICT,
+    contents,
+    read_array,
+    read_record,
+    write_array,
+    write_workflow,
+)
 
 SLOW_FIT = FIT | {"n_clusters": 20, "init": "random", "tol": 0, "max_iter": 4}
 COARSE = FIT | {"name": "coarse", "data": "$clusters.cluster_centers"}
@@ -68,9 +76,12 @@ def test_a_run_killed_mid_fit_mid_save_and_between_steps_repeats_no_round(tmp_pa
     assert rounds_until_killed("clusters round 3", file) == [1, 2, 3]
     assert rounds_until_killed("half saved", file) == [3, 4]
     assert rounds_until_killed("again starts", file) == []
+    steps = read_record(tmp_path / "out")["steps"]
+    assert [step["status"] for step in steps] == ["finished", "finished", "running"]
+    assert [step["resumed"] for step in steps] == [True, False, False]
 
     summary = summarize(execute(read_workflow(file, {}, None)))
-    assert summary.count("  resumed ") == 2
+    assert summary.count("  skipped ") == 2
     fine = assert_undisturbed(tmp_path / "out", rows)
     coarse = distgpu.KMeans(3).fit(fine.cluster_centers_)
     assert_array_equal(read_array(tmp_path / "out/coarse/cluster_centers"), coarse.cluster_centers_)
@@ -136,7 +147,7 @@ def test_a_run_outlives_anothers_saving_and_cleaning(tmp_path, rows, is_local):
     others = []
 
     def run_another(event):
-        if event == progress.Advanced("rounds", 3, 4):
+        if event[:3] == ("rounds", 3, 4):
             with progress.listening(None):
                 others.append(distgpu.run(file, overrides={"clusters.n_clusters": 2}))
 

@@ -1,7 +1,6 @@
 """The files in workflows/, end to end."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,10 +9,8 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 
 import distgpu
-from tests.workflow.helpers import read_array, run_command, write_array
+from tests.workflow.helpers import SAMPLES, read_array, run_command, write_array
 from workflows import prepare_data
-
-SAMPLES = Path(prepare_data.__file__).parent
 
 
 def count_near_ties(rows, centres, labels):

@@ -1,0 +1,95 @@
+"""Keep a run's `run.json` and `report.html` up to date, however the run ends."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
+from typing import Any
+
+from distgpu.formats.location import Location
+from distgpu.formats.small_files import read_start, write_text
+from distgpu.runtime.settings import backend_setting, memory_limit
+from distgpu.workflow.inputs import Results, Stored, described
+from distgpu.workflow.receipts import versions
+from distgpu.workflow.record import RunRecord, StepRecord, plain
+from distgpu.workflow.report.embeddings import sample_embeddings
+from distgpu.workflow.report.page import render
+from distgpu.workflow.steps import RECORD, REPORT, Workflow
+
+_SIGNATURES = {RECORD: b'"generator": "distgpu"', REPORT: b'name="generator" content="distgpu"'}
+SIGNED_BYTES = 256
+
+
+class Recorder:
+    def __init__(self, workflow: Workflow) -> None:
+        self._workflow, self._names = workflow, [RECORD, REPORT]
+        steps = [
+            StepRecord(step.name, step.kind, plain(described(step.arguments)), str(step.target))
+            for step in workflow.steps
+        ]
+        chosen = workflow.cluster
+        cluster = {"address": chosen.address, "workers": chosen.workers} if chosen else None
+        limit = None if memory_limit() == math.inf else memory_limit()
+        settings = {"backend": backend_setting(), "memory-limit": limit}
+        places = workflow.file, str(workflow.output)
+        self.record = RunRecord(*places, cluster, settings, versions(), steps)
+
+    @contextmanager
+    def recording(self, results: Results) -> Iterator[None]:
+        """`results` is to have those of the steps that have finished when the block ends."""
+        try:
+            with self.record.running():
+                yield
+        except Exception as error:
+            self.record.error = self._redact(str(error) or type(error).__name__)
+            raise
+        finally:
+            self.write(results)
+
+    @contextmanager
+    def noting_warnings(self, step: StepRecord) -> Iterator[None]:
+        show = warnings.showwarning
+
+        def note(message: Warning | str, *origin: Any, **more: Any) -> None:
+            if (text := self._redact(str(message))) not in step.warnings:
+                step.warnings.append(text)
+            show(message, *origin, **more)
+
+        warnings.showwarning = note
+        try:
+            yield
+        finally:
+            warnings.showwarning = show
+
+    def write(self, results: Results | None = None) -> None:
+        """With the results, the report pictures their embeddings."""
+        for step in self.record.steps:
+            step.setbacks = list(map(self._redact, step.setbacks))
+        self._write(RECORD, self.record.as_json)
+        self._write(REPORT, partial(self._report, results or {}))
+
+    def _report(self, results: Results) -> str:
+        return render(self.record, sample_embeddings(self._workflow.steps, results))
+
+    def _write(self, name: str, text: Callable[[], str]) -> None:
+        """A fault here neither ends a run nor hides the error that has ended it."""
+        if name not in self._names:
+            return
+        file = self._workflow.output / name
+        try:
+            start = read_start(file, SIGNED_BYTES)
+            if start and _SIGNATURES[name] not in start:
+                self._names.remove(name)
+                raise FileExistsError("it holds something that distgpu did not write. Move it.")
+            write_text(file, text())
+        except (OSError, ValueError) as error:
+            warnings.warn(f"Could not write {file}: {error}", stacklevel=1)
+
+    def _redact(self, text: str) -> str:
+        """Errors of our own have no credentials, but another library's may."""
+        places: list[Location] = [self._workflow.output]
+        for step in self._workflow.steps:
+            places += [part.location for _, part in step.parts() if isinstance(part, Stored)]
+            places += step.exports.values()
+        return reduce(lambda text, place: place.redact(text), places, text)

@@ -1,0 +1,35 @@
+"""The sizes of a step's clusters or lists, in a form that stays small."""
+
+from typing import Any
+
+import numpy as np
+
+from distgpu.formats.saved import SavedResult
+from distgpu.workflow.inputs import saved_arrays
+
+MOST_RANKS = 200
+
+
+def sizes_of(result: Any, saved: SavedResult) -> dict[str, Any] | None:
+    """Largest first, at up to `MOST_RANKS` evenly spaced ranks. Label -1 is no cluster."""
+    noise = 0
+    if hasattr(result, "list_sizes_"):
+        kind, sizes = "list", result.list_sizes_
+    elif hasattr(result, "cluster_sizes_"):
+        kind, sizes = "cluster", result.cluster_sizes_
+    elif "labels" in saved.names:
+        counts = np.asarray(np.bincount(saved_arrays(saved, ["labels"]) + 1))
+        kind, noise, sizes = "cluster", int(counts[0]), counts[1:]
+    else:
+        return None
+    ranks = np.linspace(1, len(sizes), min(len(sizes), MOST_RANKS)).round().astype(int)
+    chosen = np.argsort(-sizes, kind="stable")[ranks - 1]
+    return {
+        "of": kind,
+        "count": len(sizes),
+        "rows": int(sizes.sum()),
+        "noise": noise,
+        "ranks": ranks.tolist(),
+        "labels": chosen.tolist(),
+        "sizes": sizes[chosen].tolist(),
+    }
