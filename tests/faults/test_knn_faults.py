@@ -16,7 +16,7 @@ from tests.faults.jobs import SETTINGS, assert_workers_are_freed
 from tests.faults.traps import die, run_out_of_memory
 from tests.knn_jobs import BATCH, BATCH_BYTES, DATA, MODEL_BYTES, QUERIES, K, true_neighbours
 from tests.oracles import assert_same_arrays, store
-from tests.workflow.helpers import write_workflow
+from tests.workflow.helpers import contents, write_workflow
 
 SEARCH = "distgpu.distances.neighbours.Search.best"
 PIECE_FLOPS = "distgpu.distances.scan.CPU_PIECE_FLOPS"
@@ -122,7 +122,7 @@ def test_a_killed_workflow_resumes_within_a_batch(new_trap, searched, paths, tmp
     end(process)
     assert_same_arrays(distgpu.run(file)["near"], true_neighbours())
     assert sum(searched) == len(QUERIES) * len(DATA) - finished * BATCH * PIECE
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["near"]
+    assert contents(tmp_path / "out") == ["near"]
 
 
 def test_a_run_resumes_on_a_cluster_with_other_batches(fleet, events, paths, tmp_path):
