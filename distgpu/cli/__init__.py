@@ -1,6 +1,6 @@
 """The `distgpu` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
-from distgpu.cli import doctor, workflows
+from distgpu.cli import data, doctor, workflows
 from distgpu.cli.root import app
 
-__all__ = ["app", "doctor", "workflows"]
+__all__ = ["app", "data", "doctor", "workflows"]

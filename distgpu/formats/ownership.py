@@ -25,8 +25,8 @@ def array_of(name: str) -> str:
     return ROOT if re.fullmatch(_CHUNK_FILE, name) else name.partition("/")[0]
 
 
-def check_replaceable(target: Location) -> list[str]:
-    """Refuse a target that holds anything but what saves left there, and list what it holds."""
+def check_writable(target: Location) -> None:
+    """Refuse a target at which no folder can be put."""
     fs, root = target.filesystem()
     fs.invalidate_cache()
     if fs.isfile(root):
@@ -38,6 +38,18 @@ def check_replaceable(target: Location) -> list[str]:
             raise ValueError(f"Cannot write {target}: {parent} is not a writable folder.")
         if os.path.ismount(root):
             raise ValueError(f"{target} is a mount point. Choose a folder inside it.")
+
+
+def not_ours(target: Location, name: str) -> ValueError:
+    return ValueError(
+        f"{target} holds {name}, which distgpu did not write and will not overwrite "
+        "or remove. Move it away or choose another path."
+    )
+
+
+def check_replaceable(target: Location) -> list[str]:
+    """Refuse a target that holds anything but what saves left there, and list what it holds."""
+    check_writable(target)
     suspect = None
     while True:
         manifest = Manifest.read(target)
@@ -54,7 +66,4 @@ def check_replaceable(target: Location) -> list[str]:
         # Another save may have come between the manifest and the listing, so look twice.
         previous, suspect = suspect, (foreign, manifest and manifest.id)
         if suspect == previous:
-            raise ValueError(
-                f"{target} holds {foreign}, which distgpu did not write and will not overwrite "
-                "or remove. Move it away or choose another path."
-            )
+            raise not_ours(target, foreign)

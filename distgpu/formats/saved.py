@@ -1,6 +1,5 @@
 """Saved results: a Zarr group of plain arrays, or one array, with parameters and values as JSON."""
 
-import math
 import os
 import re
 import uuid
@@ -17,7 +16,7 @@ from numpy.typing import DTypeLike
 from distgpu.formats.location import Location
 from distgpu.formats.manifest import METADATA, REMOVED, ROOT, Manifest
 from distgpu.formats.ownership import check_replaceable, is_staged
-from distgpu.formats.source import Source
+from distgpu.formats.source import TEXT, Source, row_bytes
 from distgpu.formats.stage_local import LocalStage, set_aside, target_name
 from distgpu.formats.stage_remote import RemoteStage
 from distgpu.formats.zarr_source import NUMERIC_KINDS, open_array, rows_of
@@ -84,17 +83,17 @@ class ResultWriter:
             raise ValueError("A result that is itself an array can hold no other.")
         if not re.fullmatch(rf"[A-Za-z]\w*|{ROOT}", name) or name in self._arrays:
             raise ValueError(f"An array needs a new name of letters, digits and _, not {name!r}.")
-        if dtype.kind not in NUMERIC_KINDS or not shape:
+        if not shape or not (dtype.kind in NUMERIC_KINDS or (dtype == TEXT and len(shape) == 1)):
             raise ValueError(f"{name} must be rows of numbers, not {dtype} of shape {shape}.")
         rows, *row_shape = (max(1, int(size)) for size in (shape[0], *(across or shape[1:])))
         # A power of two, so that chunks line up with blocks of rows.
-        fitting_rows = max(1, CHUNK_BYTES // (math.prod(row_shape) * dtype.itemsize))
+        fitting_rows = max(1, CHUNK_BYTES // row_bytes((rows, *row_shape), dtype))
         chunk_rows = min(rows, 1 << min(fitting_rows, most_rows).bit_length() - 1)
         with self._stage.hiding_credentials():
             self._arrays[name] = zarr.create_array(
                 (self._stage / name).store(read_only=False),
                 shape=tuple(map(int, shape)),
-                dtype=dtype,
+                dtype=str if dtype == TEXT else dtype,
                 chunks=(chunk_rows, *row_shape),
                 compressors=None,
                 chunk_key_encoding={"name": "default", "separator": "."},
@@ -244,7 +243,7 @@ class SavedResult:
                 raise ValueError(
                     f"{self.location} is damaged: its array {name} is gone. Save it again."
                 ) from None
-        return _SavedRows(self, rows_of(array, location, fill_missing=False))
+        return _SavedRows(self, rows_of(array, location, fill_missing=False, may_be_text=True))
 
     def array(self, name: str) -> np.ndarray:
         """A whole array, in memory."""

@@ -31,6 +31,8 @@ def target_name(name: str) -> str:
 class LocalStage:
     """One save's folder, in a workspace beside the target that all its saves share."""
 
+    _check = staticmethod(check_replaceable)
+
     def __init__(self, target: Location, save_id: str) -> None:
         self._location = target
         self._target = Path(target.url)
@@ -64,6 +66,10 @@ class LocalStage:
         array = self.folder / ROOT if ROOT in manifest.arrays else None
         node = array or self.folder
         manifest.write(node, array)
+        self._put_in_place(node)
+        return manifest
+
+    def _put_in_place(self, node: Location) -> None:
         stage = Path(node.url)
         with ThreadPoolExecutor(_PARALLEL_FLUSHES) as pool:
             list(pool.map(_flush, [*(stage / name for name in node.files()), stage]))
@@ -80,7 +86,6 @@ class LocalStage:
             for path in [self._target, *self._new_parents]:
                 _flush(path.parent)
             self._discard(self._aside, "earlier")
-        return manifest
 
     def remove_result(self) -> None:
         with self._turn() as files:
@@ -94,7 +99,7 @@ class LocalStage:
     def _turn(self) -> Iterator[list[str]]:
         with locked(self._workspace / "turn.lock"):
             # Files may have been added since the work began.
-            yield check_replaceable(self._location)
+            yield self._check(self._location)
 
     def _discard(self, folder: Path, name: str) -> None:
         """Move a folder to where it will be deleted, so that it is never found half deleted."""

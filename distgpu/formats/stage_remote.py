@@ -26,6 +26,8 @@ _LONGEST_PAUSE_SECONDS = 2.0
 class RemoteStage:
     """One save's subfolder of the target."""
 
+    _check = staticmethod(check_replaceable)
+
     def __init__(self, target: Location, save_id: str) -> None:
         self._target = target
         self._id = save_id
@@ -73,7 +75,7 @@ class RemoteStage:
             self._mark(_TURN)
             if not any(name.endswith(_TURN) for name in self._sweep()):
                 # Files may have been added since the work began.
-                return check_replaceable(self._target)
+                return self._check(self._target)
             self._delete(f"{self._name}/{_TURN}")
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             time.sleep(random.SystemRandom().uniform(0, pause))

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import zarr
 
+from distgpu.formats.file import fill_from
 from distgpu.formats.location import Location
 from distgpu.formats.zarr_codecs import CODECS, decode_into, decoding_bytes
 from distgpu.formats.zarr_rows import DECODING_ERRORS, Chunk, ZarrRows, part_of
@@ -162,8 +163,5 @@ def _bytes_of(contiguous: np.ndarray) -> np.ndarray:
 
 
 def _read_into(file: int, offset: int, out: np.ndarray) -> None:
-    while out.size:
-        count = os.preadv(file, [out.data], offset)
-        if count == 0:
-            raise ValueError("the file ends too early")
-        offset, out = offset + count, out[count:]
+    if not fill_from(file, offset, out):
+        raise ValueError("the file ends too early")

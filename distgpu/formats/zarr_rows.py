@@ -14,8 +14,10 @@ import zarr
 from zarr.codecs import ShardingCodec
 
 from distgpu.formats.location import Location
+from distgpu.formats.source import TEXT, even_pieces, row_bytes
 
 PIECE_BYTES = 8 << 20
+TEXT_KINDS = "OSTU"
 # zarr-python may hold a piece as fetched, in each codec's hands, decoded and assembled.
 _COPIES = 8
 _TASK_BYTES = 8 << 10  # Its tasks and records for each chunk.
@@ -30,17 +32,19 @@ class ZarrRows:
 
     def __init__(self, array: zarr.Array, location: Location, *, fill_missing: bool) -> None:
         self.shape = array.shape
-        self.dtype = array.dtype.newbyteorder("=")
+        is_text = array.dtype.kind in TEXT_KINDS
+        self.dtype = TEXT if is_text else array.dtype.newbyteorder("=")
         self._array = array
         self._location, self.path = location, str(location)
         self._fill_missing = fill_missing
-        self._fill_value = self.dtype.type(0 if array.fill_value is None else array.fill_value)
+        fill = array.fill_value
+        self._fill_value: Any = fill if is_text else self.dtype.type(0 if fill is None else fill)
         self._chunk_shape = array.chunks
         self._chunks_per_file = tuple(
             file // chunk
             for file, chunk in zip(array.shards or array.chunks, array.chunks, strict=True)
         )
-        self._chunk_bytes = math.prod(array.chunks) * self.dtype.itemsize
+        self._chunk_bytes = array.chunks[0] * row_bytes(array.chunks, self.dtype)
         self._index_bytes = 16 * math.prod(self._chunks_per_file) if array.shards else 0
 
     def __repr__(self) -> str:
@@ -54,12 +58,7 @@ class ZarrRows:
         return piece + _COPIES * self._index_bytes + _CODEC_BYTES
 
     def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
-        if start >= stop:
-            return []
-        step = self._step
-        return list(
-            itertools.pairwise([start, *range((start // step + 1) * step, stop, step), stop])
-        )
+        return even_pieces(start, stop, self._step)
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         if not 0 <= start <= stop <= self.shape[0]:
@@ -80,8 +79,7 @@ class ZarrRows:
 
     @property
     def _step(self) -> int:
-        row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
-        return self._piece_rows(max(1, PIECE_BYTES // row_bytes))
+        return self._piece_rows(max(1, PIECE_BYTES // row_bytes(self.shape, self.dtype)))
 
     @property
     def _chunks_per_piece(self) -> int:
@@ -112,10 +110,12 @@ class ZarrRows:
         has_smaller_chunks = isinstance(self._array.serializer, ShardingCodec)
         if not (is_fill.any() if has_smaller_chunks else is_fill.all()):
             return False
-        other_fill = self.dtype.type(self._fill_value == 0)
-        metadata: Any = replace(self._array.metadata, fill_value=other_fill)
-        probe = zarr.Array(zarr.AsyncArray(metadata, self._array.store_path))
+        probe = self._filled_with(self.dtype.type(self._fill_value == 0))
         return not np.array_equal(probe[region], values, equal_nan=True)
+
+    def _filled_with(self, value: Any) -> zarr.Array:
+        metadata: Any = replace(self._array.metadata, fill_value=value)
+        return zarr.Array(zarr.AsyncArray(metadata, self._array.store_path))
 
     def _chunks(self, start: int, stop: int) -> Iterator[tuple[Chunk, tuple[slice, ...]]]:
         """Each chunk that a range of rows touches, with the region of the array they share."""
@@ -155,6 +155,21 @@ class ZarrRows:
             f"{self._describe(chunk)} is corrupt or truncated: "
             f"{self._location.redact(str(cause))}. Restore the file or write the array again."
         )
+
+
+class ZarrText(ZarrRows):
+    """A source of strings."""
+
+    def _read(self, start: int, stop: int, out: np.ndarray) -> None:
+        super()._read(start, stop, out)
+        if isinstance(out.flat[0], bytes):
+            out[...] = np.strings.decode(out.astype(bytes))
+
+    def _was_filled_in(self, region: tuple[slice, ...], values: np.ndarray) -> bool:
+        if not np.isin(values, np.array([self._fill_value or "", b""], TEXT)).any():
+            return False
+        probe = self._filled_with("?" if self._fill_value != "?" else "!")
+        return not np.array_equal(np.asarray(probe[region], TEXT), values)
 
 
 def _cuts(low: int, high: int, size: int) -> Iterator[tuple[int, slice]]:

@@ -10,47 +10,49 @@ from distgpu.formats.location import Location
 from distgpu.formats.ownership import is_staged
 from distgpu.formats.source import Source
 from distgpu.formats.zarr_local import LocalZarrRows, common_layout
-from distgpu.formats.zarr_rows import ZarrRows
+from distgpu.formats.zarr_rows import TEXT_KINDS, ZarrRows, ZarrText
 
 NUMERIC_KINDS = "biuf"
 
 
 def open_zarr(
     source: str | os.PathLike[str] | zarr.Array,
-    member: str | None = None,
     *,
     storage_options: dict[str, Any] | None = None,
     missing_chunks: Literal["error", "fill"] = "error",
 ) -> Source:
     """Open a 1-D or 2-D numeric array, given as a path, an fsspec URL or a `zarr.Array`.
 
-    With `member`, the path is that of a group which has the array.
     Only metadata is read here. A chunk that later turns out to be missing is an error, or reads
     as the array's fill value with `missing_chunks="fill"`.
     """
+    fill_missing = fills_missing(missing_chunks)
+    if isinstance(source, zarr.Array):
+        return rows_in(*_adopt(source), fill_missing)
+    location = Location.of(source, storage_options)
+    return rows_in(open_array(location), location, fill_missing)
+
+
+def fills_missing(missing_chunks: str) -> bool:
     if missing_chunks not in ("error", "fill"):
         raise ValueError(f'missing_chunks must be "error" or "fill", not {missing_chunks!r}.')
-    if isinstance(source, zarr.Array):
-        if member is not None:
-            raise ValueError(f"A Zarr array has no array {member!r} in it. Give its group's path.")
-        array, location = _adopt(source)
-    else:
-        location = Location.of(source, storage_options)
-        location = location if member is None else location / member
-        array = open_array(location)
+    return missing_chunks == "fill"
+
+
+def rows_in(array: zarr.Array, location: Location, fill_missing: bool) -> Source:
     if array.ndim not in (1, 2):
         raise ValueError(
             f"{location} has shape {array.shape}. Store it as (rows, width) or as (rows,)."
         )
-    return rows_of(array, location, fill_missing=missing_chunks == "fill")
+    return rows_of(array, location, fill_missing=fill_missing)
 
 
-def open_array(location: Location) -> zarr.Array:
-    """Open an array of any shape for reading, or say what is there instead."""
+def open_node(location: Location) -> zarr.Array | zarr.Group:
+    """Open an array or a group for reading, or say what is there instead."""
     with location.hiding_credentials():
         store = location.store(read_only=True)
         try:
-            node = zarr.open(store, mode="r")
+            return zarr.open(store, mode="r")
         except (FileNotFoundError, NotADirectoryError):
             if not location.exists():
                 raise FileNotFoundError(f"{location} does not exist. Check the path.") from None
@@ -62,8 +64,13 @@ def open_array(location: Location) -> zarr.Array:
                 f"The Zarr metadata of {location} is damaged or unsupported: "
                 f"{location.redact(str(error))}. Write the array again with zarr-python."
             ) from None
-        if isinstance(node, zarr.Array):
-            return node
+
+
+def open_array(location: Location) -> zarr.Array:
+    """Open an array of any shape for reading, or say what is there instead."""
+    if isinstance(node := open_node(location), zarr.Array):
+        return node
+    with location.hiding_credentials():
         members = node.members(max_depth=None)
         arrays = (name for name, member in members if isinstance(member, zarr.Array))
         names = sorted(name for name in arrays if not is_staged(name))
@@ -73,13 +80,18 @@ def open_array(location: Location) -> zarr.Array:
     )
 
 
-def rows_of(array: zarr.Array, location: Location, *, fill_missing: bool) -> Source:
+def rows_of(
+    array: zarr.Array, location: Location, *, fill_missing: bool, may_be_text: bool = False
+) -> Source:
     """The fastest source that can read an array."""
-    if array.dtype.kind not in NUMERIC_KINDS:
+    is_text = may_be_text and array.ndim == 1 and array.dtype.kind in TEXT_KINDS
+    if array.dtype.kind not in NUMERIC_KINDS and not is_text:
         raise ValueError(f"{location} holds {array.dtype} values. Store floats or integers.")
     codecs = (*array.filters, *array.compressors)
     if any(getattr(codec, "codec_id", None) == "pickle" for codec in codecs):
         raise ValueError(f"{location} holds pickles, which can run code. Store plain numbers.")
+    if is_text:
+        return ZarrText(array, location, fill_missing=fill_missing)
     if location.is_local and (layout := common_layout(array)):
         return LocalZarrRows(array, location, layout, fill_missing=fill_missing)
     return ZarrRows(array, location, fill_missing=fill_missing)

@@ -105,10 +105,6 @@ class DaskRows(Dataset):
 
     _source: _Bands
 
-    def __getitem__(self, rows: slice) -> "DaskRows":
-        own = self._rows[rows]
-        return DaskRows(self._source.narrowed(own.start, own.stop), own)
-
     def reading(self) -> Reading:
         return super().reading()._replace(margin=self._source.margin)
 

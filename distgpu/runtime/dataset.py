@@ -2,9 +2,11 @@
 
 import os
 import time
+import uuid
+from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import copy_context
-from functools import partial
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,9 +15,13 @@ from numpy.typing import DTypeLike
 from distgpu.backend.arrays import reader_count
 from distgpu.backend.protocol import Array, Backend, pulse
 from distgpu.backend.select import get_backend
-from distgpu.formats.source import Source
+from distgpu.formats.selected import RowNumbers, Selected
+from distgpu.formats.source import Source, Summary, even_pieces, joined_edges, narrowed, row_bytes
 
 LAZY_CHUNK_BYTES = 64 << 20
+LONGEST_RUN = 16
+"""A task takes a piece whole up to this many times the size that it aims for."""
+MOST_SENT_PATHS = 16
 RETRY_SECONDS = (0.1, 0.5, 2.0, 8.0)
 
 
@@ -29,14 +35,30 @@ class Reading(NamedTuple):
     """Further bytes that it may take. They are left free if possible."""
 
 
+class Keys(NamedTuple):
+    """What tells a Dataset's rows apart: their ids, or else their numbers in what was opened."""
+
+    source: Source
+    name: str = "row"
+    are_ids: bool = False
+
+
 class Dataset:
-    """A lazy run of stored rows, made by `distgpu.open`. A slice of it is another Dataset."""
+    """Lazy rows in storage, made by `distgpu.open`. Any selection of them is another Dataset."""
+
+    summary: Summary | None = None
+    """Of the files, if `open` itself returned it."""
 
     def __init__(
-        self, source: Source, rows: range | None = None, ids: Source | None = None
+        self,
+        source: Source,
+        rows: range | None = None,
+        keys: Keys | None = None,
+        recipe: Any = None,
     ) -> None:
-        self._source, self._ids = source, ids
+        self._source, self._keys = source, keys or Keys(RowNumbers(source.shape[0]))
         self._rows = range(source.shape[0]) if rows is None else rows
+        self._recipe = recipe or source.path
         self.shape = (len(self._rows), *source.shape[1:])
         self.ndim = len(self.shape)
         self.dtype = source.dtype
@@ -47,22 +69,68 @@ class Dataset:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, rows: slice) -> "Dataset":
-        if not isinstance(rows, slice) or rows.step not in (None, 1):
-            raise ValueError(f"A Dataset takes a slice of consecutive rows, not {rows!r}.")
-        return Dataset(self._source, self._rows[rows], self._ids)
+    def __getitem__(self, rows: Any) -> "Dataset":
+        """The rows of a slice, a mask or some row numbers, with their ids. None is read."""
+        source, keys = self._source, self._keys
+        if isinstance(rows, slice) and rows.step in (None, 1):
+            own = self._rows[rows]
+            source, ids = (narrowed(s, own.start, own.stop) for s in (source, keys.source))
+            return type(self)(source, own, keys._replace(source=ids), self._recipe)
+        from distgpu.runtime.selecting import picks_of
+
+        rows = open(rows) if isinstance(rows, str | os.PathLike) else rows
+        picks, recipe = picks_of(rows, self._rows), None
+        if isinstance(rows, Dataset) and self._recipe and rows._recipe:
+            recipe = {"select": [[*own.whereabouts(), len(own)] for own in (self, rows)]}  # type: ignore[misc]
+        keys = keys._replace(source=Selected(keys.source, picks))
+        return Dataset(Selected(source, picks), None, keys, recipe)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.read(get_backend("cpu")), dtype)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A long list of paths would go to the workers with every task."""
+        is_long = _path_count(self._recipe) > MOST_SENT_PATHS
+        return vars(self) | ({"_recipe": None} if is_long else {})
+
     @property
     def ids(self) -> "Dataset | None":
-        """Those of its rows, if it was opened with an `id_column`."""
-        return None if self._ids is None else Dataset(self._ids, self._rows)
+        """Those of its rows, if it has any. Strings have the type `object`."""
+        return self.identity()[1] if self._keys.are_ids else None
 
-    def whereabouts(self) -> tuple[str, int] | None:
-        """The path that it was opened from, without credentials, and its first row there."""
-        return None if self._source.path is None else (self._source.path, self._rows.start)
+    def identity(self) -> tuple[str, "Dataset"]:
+        """The name and the values of its ids, or else of its rows' numbers in what was opened."""
+        return self._keys.name, Dataset(self._keys.source, self._rows)
+
+    def ids_of(self, rows: Any) -> Any:
+        """Turn row numbers of this Dataset, such as neighbours, into ids.
+
+        Returns a lazy Dask array of the same shape, which is masked where the number is -1.
+        Without ids, a row's id is its number in what was opened.
+        """
+        from distgpu.runtime.id_lookup import look_up
+
+        return look_up(self.identity()[1], rows)
+
+    def to_parquet(
+        self,
+        folder: str | os.PathLike[str],
+        /,
+        *,
+        storage_options: dict[str, Any] | None = None,
+        **columns: Any,
+    ) -> None:
+        """Have the workers write the ids beside some per-row results, whole or not at all.
+
+        Each keyword names a column. Its array has a value, or a list of them, for each row.
+        """
+        from distgpu.runtime.exporting import write_parquet
+
+        write_parquet(self, folder, columns, storage_options)
+
+    def whereabouts(self) -> tuple[Any, int] | None:
+        """What `reopen` takes, as JSON without credentials, and its first row there."""
+        return None if self._recipe is None else (self._recipe, self._rows.start)
 
     def locate(self, row: int) -> str:
         """Name the file that holds a row."""
@@ -113,45 +181,95 @@ class Dataset:
                     ) from error
                 time.sleep(pause)
 
+    def runs(self, most_bytes: int = LAZY_CHUNK_BYTES, each_row: int = 0) -> list[range]:
+        """Whole pieces for each task, since a part may cost as much. Only huge ones are cut."""
+        most = max(1, most_bytes // (each_row or row_bytes(self.shape, self.dtype)))
+        edges = joined_edges(np.array([0, *(piece.stop for piece in self.pieces())]), most)
+        longest = most * (LONGEST_RUN if self._source.overhead else 1)
+        return [
+            range(first, min(first + longest, stop))
+            for start, stop in pairwise(edges.tolist())
+            for first in range(start, stop, longest)
+        ] or [range(0)]
+
     def to_dask(self, chunk_rows: int | None = None) -> Any:
         """The rows as a Dask array of NumPy chunks."""
+        if not chunk_rows:
+            return self.in_chunks(self.runs())
+        return self.in_chunks([range(*own) for own in even_pieces(0, len(self), chunk_rows)])
+
+    def in_chunks(self, runs: Sequence[range]) -> Any:
+        """Each task carries only its own part of the source."""
         import dask.array as da
 
-        sizes = (chunk_rows or "auto", *self.shape[1:])
-        chunks = da.core.normalize_chunks(sizes, self.shape, LAZY_CHUNK_BYTES, self.dtype)
-        meta = np.empty((0,) * self.ndim, self.dtype)
-        return da.map_blocks(self._read_chunk, chunks=chunks, dtype=self.dtype, meta=meta)
-
-    def _read_chunk(self, block_info: Any) -> np.ndarray:
-        start, stop = block_info[None]["array-location"][0]
-        return self[start:stop].read_here()
+        name, rest, runs = f"rows-{uuid.uuid4().hex}", (0,) * (self.ndim - 1), runs or [range(0)]
+        parts = (self[run.start : run.stop] for run in runs)
+        tasks = {(name, index, *rest): (part.read_here,) for index, part in enumerate(parts)}
+        chunks = (tuple(map(len, runs)), *zip(self.shape[1:]))
+        return da.Array(tasks, name, chunks, meta=np.empty((0, *rest), self.dtype))
 
 
 def open(
-    path: str | os.PathLike[str] | Any,
-    column: str | None = None,
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Any,
+    column: str | Sequence[str] | None = None,
     id_column: str | None = None,
     *,
+    dtype: DTypeLike | None = None,
     storage_options: dict[str, Any] | None = None,
     missing_chunks: Literal["error", "fill"] = "error",
 ) -> Dataset:
-    """Open a Zarr array, by path, URL or as an object, without reading its rows.
+    """Open stored rows without reading them.
 
-    In a group at `path`, `column` names the array of rows, and `id_column` one of their ids.
-    A chunk with no file is an error, unless `missing_chunks="fill"` reads it as fill values.
+    Parameters
+    ----------
+    path : a file, folder or pattern, local or an fsspec URL; a list of those; or a Zarr array
+        In Zarr, Parquet, Arrow, .npy, fbin, u8bin, i8bin, fvecs, bvecs, ivecs, HDF5, CSV or TSV.
+    column : str or list of str
+        The array or the column of lists that holds the rows, or a column for each dimension, as a
+        list or as a pattern such as "x*". It is needed only where there is a choice.
+    id_column : str
+        The array or column of the rows' ids: integers or strings.
+    dtype : float16, float32 or float64
+        The type to convert the rows to as they are read. By default they keep their own.
+    storage_options : dict
+        For the URL's file system.
+    missing_chunks : {"error", "fill"}
+        Whether a Zarr or HDF5 chunk that was never written is an error, or holds fill values.
     """
-    from distgpu.formats.zarr_source import open_zarr
+    from distgpu.formats.opening import open_rows, request_for
 
-    if id_column is not None and column is None:
-        raise ValueError("id_column names an array in a group. Name the rows too, with column.")
-    opening = partial(
-        open_zarr, path, storage_options=storage_options, missing_chunks=missing_chunks
-    )
-    rows = opening(column)
-    ids = None if id_column is None else opening(id_column)
-    if ids and ids.shape != rows.shape[:1]:
-        raise ValueError(
-            f"{id_column} has shape {ids.shape}, and needs one id for each of the "
-            f"{rows.shape[0]:,} rows of {column}."
-        )
-    return Dataset(rows, None, ids)
+    request = request_for(column, id_column, dtype, missing_chunks)
+    opened, summary, paths = open_rows(path, request, storage_options)
+    options = {
+        "column": request.column,
+        "dtype": None if request.dtype is None else request.dtype.name,
+        "missing_chunks": "fill" if request.fill_missing else None,
+        # Without it, a table's column of ids could be taken for a dimension.
+        "id_column": id_column,
+    }
+    options = {key: value for key, value in options.items() if value is not None}
+    recipe = {"path": paths, **options} if options or isinstance(paths, list) else paths
+    keys = Keys(opened.ids, opened.id_name or "id", are_ids=True) if opened.ids else None
+    dataset = Dataset(opened.rows, None, keys, recipe)
+    dataset.summary = summary
+    return dataset
+
+
+def reopen(recipe: Any, first: int, length: int) -> Dataset:
+    """The rows that `Dataset.whereabouts` described."""
+    if isinstance(recipe, str):
+        rows = open(recipe)
+    elif "select" in recipe:
+        whole, chosen = (reopen(*own) for own in recipe["select"])
+        rows = whole[chosen]
+    else:
+        rows = open(**recipe)
+    return rows[first : first + length]
+
+
+def _path_count(recipe: Any) -> int:
+    if not isinstance(recipe, dict):
+        return 1
+    if "select" in recipe:
+        return sum(_path_count(own) for own, _, _ in recipe["select"])
+    return len(recipe["path"]) if isinstance(recipe["path"], list) else 1

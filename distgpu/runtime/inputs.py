@@ -133,8 +133,8 @@ class Input(NamedTuple):
 
     def on(self, backend: Backend) -> Array:
         """All the rows on a device, in the type that they have."""
-        is_stored = isinstance(self.data, Dataset)
-        return self.data.read(backend) if is_stored else backend.asarray(self.in_memory())
+        is_read = isinstance(self.data, Dataset)
+        return self.data.read(backend) if is_read else backend.asarray(self.in_memory())
 
     def in_memory(self) -> Array:
         """All the rows, as a NumPy or CuPy array: for inputs of a model's size."""
@@ -169,6 +169,17 @@ def current_client() -> Any:
 
 def is_dask(data: Any) -> bool:
     return _is_instance(data, "dask.array", "Array")
+
+
+def is_dask_frame(data: Any) -> bool:
+    return any(_is_instance(data, "dask.dataframe", name) for name in ("DataFrame", "Series"))
+
+
+def is_stored(data: Any) -> bool:
+    """Whether it is for `open`: a path, a list of paths or a Zarr array."""
+    paths = data if isinstance(data, list | tuple) and data else [data]
+    is_path = all(isinstance(path, str | os.PathLike) for path in paths)
+    return is_path or _is_instance(data, "zarr", "Array")
 
 
 def _is_instance(data: Any, module: str, name: str) -> bool:
@@ -207,14 +218,18 @@ def _convert(data: Any, name: str) -> tuple[Any, Home]:
         if np.ma.is_masked(data):
             raise ValueError(f"{name} has masked values. Fill them in or leave those rows out.")
         return np.asarray(data), Home.HOST
-    if isinstance(data, str | os.PathLike) or _is_instance(data, "zarr", "Array"):
+    if is_stored(data):
         return open(data), Home.LAZY
     if isinstance(data, Dataset):
         return data, Home.LAZY
+    if is_dask_frame(data):
+        from distgpu.runtime.frames import as_array
+
+        data = as_array(data, name)
     if is_dask(data):
         require_reachable(data, name)
         _require_dense_chunk(name, data._meta)
-        return _with_known_chunks(data), Home.LAZY
+        return with_known_chunks(data), Home.LAZY
     if on_gpu(data):
         return to_gpu(data), Home.DEVICE
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
@@ -267,7 +282,7 @@ def _checked_chunk(name: str, chunk: Array, block_info: Any) -> Array:
     return require_chunk_shape(name, chunk, block_info[None]["chunk-shape"])
 
 
-def _with_known_chunks(array: Any) -> Any:
+def with_known_chunks(array: Any) -> Any:
     if not np.isnan(array.shape).any():
         return array
     import dask.config

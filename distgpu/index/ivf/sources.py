@@ -12,7 +12,7 @@ from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
 from distgpu.index.contents import SourceError
 from distgpu.runtime.block import Block
-from distgpu.runtime.dataset import Dataset, open
+from distgpu.runtime.dataset import Dataset, reopen
 from distgpu.runtime.inputs import Home, Input, as_input, load
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.jobs import run
@@ -29,7 +29,7 @@ class Source(NamedTuple):
 
     length: int
     digests: np.ndarray
-    whereabouts: tuple[str, int] | None
+    whereabouts: tuple[Any, int] | None
     rows: Input | None = None
     """While this process has them."""
 
@@ -43,9 +43,8 @@ class Source(NamedTuple):
             return self.rows
         if not self.whereabouts:
             raise SourceError(f"This index's rows came from memory, and were not saved. {_CURE}")
-        path, first = self.whereabouts
         try:
-            return as_input(open(path)[first : first + self.length], "source")
+            return as_input(reopen(*self.whereabouts, self.length), "source")
         except (OSError, ValueError) as error:
             raise SourceError(f"This index's rows cannot be read: {error} {_CURE}") from None
 

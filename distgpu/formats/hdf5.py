@@ -1,0 +1,127 @@
+"""Rows of an HDF5 file, such as those of ann-benchmarks and AnnData."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import numpy as np
+
+from distgpu.backend.arrays import PIECE_BYTES
+from distgpu.formats.file import REMOTE_COPIES, File, FileRows, Handle, TransferError
+from distgpu.formats.groups import open_group
+from distgpu.formats.raw import RawRows
+from distgpu.formats.source import TEXT, Opened, Request, Source, even_pieces, row_bytes
+
+try:
+    import h5py
+except ImportError as error:
+    raise ImportError('Reading HDF5 needs h5py. Run: pip install "distgpu[hdf5]"') from error
+
+_HEAD_BYTES = 1 << 16
+_CHUNK_COPIES = 4
+"""As it is stored, and in the hands of its filters, whose buffers grow by doubling."""
+_LIBRARY_BYTES = 4 << 20
+_CHUNK_RECORD_BYTES = 8 << 10
+
+
+def open_hdf5(file: File, request: Request) -> Opened:
+    with _opened(file) as root:
+        return open_group(root, request, file, partial(_source_of, file, request.fill_missing))
+
+
+class _Prefetched(Handle):
+    """h5py lets in one thread at a time, so most of the metadata is fetched before it is called."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self._head = super().bytes_at(0, _HEAD_BYTES)
+
+    def bytes_at(self, offset: int, count: int) -> bytes:
+        if offset + count <= len(getattr(self, "_head", b"")):
+            return self._head[offset : offset + count]
+        return super().bytes_at(offset, count)
+
+
+@contextmanager
+def _opened(file: File, row: int | None = None) -> Iterator[h5py.File]:
+    location = file.location
+    with nullcontext(location.url) if location.is_local else _Prefetched(file) as source:
+        try:
+            with h5py.File(source, "r", rdcc_nbytes=0) as root:
+                yield root
+        except (OSError, KeyError, RuntimeError) as error:
+            if isinstance(error, TransferError) or getattr(error, "errno", None):
+                raise type(error)(f"Cannot read {file}: {error}") from None
+            raise file.damaged(error, row) from None
+
+
+def _source_of(file: File, fill_missing: bool, name: str, array: h5py.Dataset) -> Source:
+    is_text = array.ndim == 1 and h5py.check_string_dtype(array.dtype) is not None
+    if not is_text and array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} in {file} holds {array.dtype} values. Store floats or integers.")
+    creation = array.id.get_create_plist()
+    for code, _, _, label in map(creation.get_filter, range(creation.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            raise ValueError(
+                f"{name} in {file} needs HDF5's filter {code} ({label.decode()}). Name its folder "
+                "in HDF5_PLUGIN_PATH on every machine, or write the file again without it."
+            )
+    if not fill_missing and array.size and (row := _first_unwritten(array)) is not None:
+        raise ValueError(
+            f"Row {row:,} of {name} in {file} was never written. To read such rows as fill "
+            'values, use missing_chunks="fill".'
+        )
+    offset = array.id.get_offset() if array.id.get_storage_size() else None
+    if not is_text and offset and array.id.get_type() == h5py.h5t.py_create(array.dtype):
+        return RawRows(file, array.shape, array.dtype, offset)
+    return Hdf5Rows(file, name, array, TEXT if is_text else array.dtype.newbyteorder("="))
+
+
+def _first_unwritten(array: h5py.Dataset) -> int | None:
+    if array.is_virtual or array.external:
+        return None
+    if array.chunks is None:
+        return None if array.id.get_storage_size() else 0
+    down, *across = (-(-n // size) for n, size in zip(array.shape, array.chunks, strict=True))
+    if array.id.get_num_chunks() >= down * math.prod(across):
+        return None
+    bands: list[int] = []
+    array.id.chunk_iter(lambda chunk: bands.append(chunk.chunk_offset[0] // array.chunks[0]))
+    is_short = np.bincount(np.array(bands, int), minlength=down) < math.prod(across)
+    return int(is_short.argmax()) * array.chunks[0]
+
+
+class Hdf5Rows(FileRows):
+    """Chunks and strings, read by h5py."""
+
+    def __init__(self, file: File, name: str, array: h5py.Dataset, dtype: np.dtype) -> None:
+        super().__init__(file, array.shape, dtype)
+        self._name, chunk, size = (
+            name,
+            array.chunks or (1, *array.shape[1:]),
+            row_bytes(array.shape, dtype),
+        )
+        self._step = max(1, PIECE_BYTES // size // chunk[0]) * chunk[0]
+        piece_rows = min(self._step, self.shape[0])
+        records = piece_rows * size // (chunk[0] * row_bytes(chunk, dtype)) if array.chunks else 0
+        self.overhead = _LIBRARY_BYTES + _CHUNK_RECORD_BYTES * records
+        self.overhead += _CHUNK_COPIES * chunk[0] * row_bytes(chunk, dtype)
+        if dtype == TEXT or not file.location.is_local:
+            self.overhead += REMOTE_COPIES * piece_rows * size
+
+    def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
+        return even_pieces(start, stop, self._step)
+
+    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+        with self._file.location.hiding_credentials():
+            self._file.version()
+            with _opened(self._file, start) as root:
+                if (array := root[self._name]).shape != self.shape:
+                    raise self._file.changed()
+                for first, end in self.pieces(start, stop):
+                    part = out[first - start : end - start]
+                    if self.dtype == TEXT:
+                        part[...] = array.asstr("utf-8")[first:end]
+                    else:
+                        array.read_direct(part, np.s_[first:end])

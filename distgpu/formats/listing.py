@@ -1,0 +1,217 @@
+"""Find the files and Zarr stores that a path, a folder or a pattern stands for."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from distgpu.formats.file import File
+from distgpu.formats.location import Location
+
+SUFFIXES = {
+    "parquet": (".parquet", ".parq", ".pq"),
+    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
+    "npy": (".npy",),
+    "bin": (".fbin", ".u8bin", ".i8bin"),
+    "vecs": (".fvecs", ".bvecs", ".ivecs"),
+    "hdf5": (".h5", ".hdf5", ".h5ad"),
+    "csv": (".csv", ".tsv"),
+}
+INCOMPLETE = "incomplete.distgpu.parquet"
+"""While an object store's folder has this file, which is no Parquet, every reader of it fails."""
+
+_FORMATS = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
+_SIGNATURES = {
+    b"PAR1": "parquet",
+    b"ARROW1": "arrow",
+    b"\xff\xff\xff\xff": "arrow",
+    b"\x93NUMPY": "npy",
+    b"\x89HDF": "hdf5",
+}
+_ARCHIVES = (".gz", ".bz2", ".xz", ".zst", ".zip", ".npz")
+_ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+_KNOWN = f"Zarr and {', '.join(_FORMATS)}"
+
+Found = list[tuple[Location, int | None]]
+"""Places with their sizes. A folder has none."""
+
+
+class Entry(NamedTuple):
+    """A file, or with no size a Zarr store."""
+
+    location: Location
+    size: int | None = None
+
+    @property
+    def file(self) -> File:
+        assert self.size is not None
+        return File(self.location, self.size)
+
+    def format(self) -> str:
+        """By its name, or else by its first bytes."""
+        if self.size is None:
+            return "zarr"
+        if name := _FORMATS.get(suffix_of(self.location)):
+            return name
+        with self.file.opened() as handle:
+            head = handle.bytes_at(0, 8)
+        for signature, name in _SIGNATURES.items():
+            if head.startswith(signature):
+                return name
+        if suffix_of(self.location) in _ARCHIVES:
+            raise ValueError(f"{self.location} cannot be read in parts. Unpack it first.")
+        raise ValueError(f"{self.location} is in no format that distgpu reads: {_KNOWN}.")
+
+
+def place_of(path: str | os.PathLike[str], options: dict[str, Any] | None) -> Location:
+    """A link to a file keeps its own name, which tells its format."""
+    location = Location.of(path, options)
+    if location.is_local and Path(location.url).is_file():
+        given = Path(os.fspath(path).removeprefix("file://")).expanduser()
+        return Location.of(given.parent) / given.name
+    return location
+
+
+def suffix_of(location: Location) -> str:
+    return _name(location).suffix.lower()
+
+
+def entries_at(location: Location) -> list[Entry]:
+    """In the order of the numbers in their names."""
+    with location.hiding_credentials():
+        is_named = suffix_of(location) in _FORMATS
+        if not is_named and is_zarr(location):
+            return [Entry(location)]
+        if (size := _size(location)) is not None:
+            return [Entry(location, size)]
+        if is_named and is_zarr(location):
+            return [Entry(location)]
+        if location.exists():
+            found = _inside(location)
+        elif re.search(r"[*?[]", str(location)):
+            found = _matching(location)
+        else:
+            raise FileNotFoundError(f"{location} does not exist. Check the path.")
+    return sorted(_data_among(found, location), key=lambda entry: by_numbers(entry.location.url))
+
+
+def is_zarr(location: Location) -> bool:
+    return any((location / name).exists() for name in _ZARR_METADATA)
+
+
+def _name(location: Location) -> PurePosixPath:
+    return PurePosixPath(str(location) if location.is_local else str(location).split("::")[0])
+
+
+def _size(location: Location) -> int | None:
+    fs, path = location.filesystem()
+    try:
+        details = fs.info(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if details["type"] != "file":
+        return None
+    if details["size"] is None:
+        raise ValueError(f"The server of {location} does not tell its size. Download it.")
+    return details["size"]
+
+
+def by_numbers(name: str) -> tuple[list[Any], str]:
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def _is_hidden(name: str) -> bool:
+    """Such as _SUCCESS, .part-0.crc, a spreadsheet's lock, and all inside such folders."""
+    return any(part.startswith(("_", ".", "~$")) for part in name.split("/"))
+
+
+def _inside(folder: Location) -> Found:
+    if folder.is_local:
+        names = dict(_walk(Path(folder.url), ""))
+    else:
+        fs, root = folder.filesystem()
+        fs.invalidate_cache()
+        listed = fs.find(root, detail=True).items()
+        names = {path[len(root) :].strip("/"): d["size"] for path, d in listed if path[-1] != "/"}
+    if any("_delta_log" in name.split("/") for name in names):
+        raise ValueError(
+            f"{folder} holds a Delta table, whose files may include deleted rows. Give a list of "
+            "its current files."
+        )
+    stores = {str(p.parent) for p in map(PurePosixPath, names) if p.name in _ZARR_METADATA}
+
+    def outermost(name: str) -> str:
+        return next((str(p) for p in PurePosixPath(name).parents[::-1] if str(p) in stores), name)
+
+    shown = {outermost(name) if stores else name for name in names}
+    return [(folder / name, names.get(name)) for name in shown if name and not _is_hidden(name)]
+
+
+def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, int | None]]:
+    """It follows links, and goes into no Zarr store and no hidden folder."""
+    entries = list(folder.iterdir())
+    for path in [path for path in entries if path.name in _ZARR_METADATA] or entries:
+        if _is_hidden(path.name):
+            yield prefix + path.name, 0
+        elif path.is_dir():
+            yield from _walk(path, f"{prefix}{path.name}/")
+        else:
+            yield prefix + path.name, path.stat().st_size
+
+
+def _matching(pattern: Location) -> Found:
+    matches: Found
+    if pattern.is_local:
+        # The folders that exist may have brackets in their names.
+        root = next(parent for parent in Path(pattern.url).parents if parent.exists())
+        names = glob.glob(str(Path(pattern.url).relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+        paths = [root / name for name in names if not _is_hidden(name)]
+        matches = [(Location(str(p)), None if p.is_dir() else p.stat().st_size) for p in paths]
+    else:
+        fs, path = pattern.filesystem()
+        fs.invalidate_cache()
+        fixed = len(re.split(r"[^/]*[*?[]", path)[0])
+        base = replace(pattern, url=re.split(r"[^/]*[*?[]", pattern.parts[0])[0])
+        base = replace(base, url=base.url + "".join(pattern.parts[1:]))
+        matches = [
+            (base / name[fixed:], details["size"] if details["type"] == "file" else None)
+            for name, details in fs.glob(path, detail=True).items()
+            if not _is_hidden(name[fixed:])
+        ]
+    if not matches:
+        raise FileNotFoundError(f"No file matches {pattern}. Check the path.")
+    found: dict[str, tuple[Location, int | None]] = {}
+    for place, size in matches:
+        own = [(place, size)] if size is not None or is_zarr(place) else _inside(place)
+        found |= {location.url: (location, size) for location, size in own}
+    return list(found.values())
+
+
+def _data_among(found: Found, given: Location) -> list[Entry]:
+    """Files of other kinds, such as a README, are passed over."""
+    kinds: dict[str, list[Entry]] = {}
+    for location, size in found:
+        name = _name(location)
+        if name.name == INCOMPLETE:
+            raise ValueError(f"{given} is being written, or its writer died. Write it again.")
+        is_packed = name.suffix in _ARCHIVES and PurePosixPath(name.stem).suffix in _FORMATS
+        kind = "zarr" if size is None else _FORMATS.get(name.suffix.lower())
+        kinds.setdefault(kind or (name.suffix if is_packed else ""), []).append(
+            Entry(location, size)
+        )
+    others = kinds.pop("", [])
+    if len(kinds) > 1:
+        examples = (min(_name(entry.location).name for entry in own) for own in kinds.values())
+        raise ValueError(
+            f"{given} has files of several formats, such as {' and '.join(sorted(examples))}. "
+            "Choose some with a pattern, as in folder/*.parquet."
+        )
+    # Hive and Athena give their files no suffix.
+    bare = [entry for entry in others if not suffix_of(entry.location) and entry.size]
+    if entries := next(iter(kinds.values()), bare):
+        return entries
+    raise ValueError(f"{given} is not a Zarr array, and has no files that distgpu reads: {_KNOWN}.")

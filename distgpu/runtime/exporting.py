@@ -1,0 +1,85 @@
+"""Have the workers write a Dataset's ids beside results as Parquet, or its rows as Zarr."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from distgpu.backend.precision import STORED_TYPES
+from distgpu.formats.location import Location
+from distgpu.formats.source import row_bytes
+from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.per_row import computed, in_chunks, per_row
+
+if TYPE_CHECKING:
+    from distgpu.formats.parquet_folder import PartWriter
+
+PART_BYTES = 128 << 20
+
+
+def write_parquet(
+    rows: Dataset,
+    folder: str | os.PathLike[str],
+    given: Mapping[str, Any],
+    storage_options: dict[str, Any] | None,
+) -> None:
+    import dask.array as da
+
+    from distgpu.formats.parquet_folder import write_folder
+
+    id_name, ids = rows.identity()
+    if id_name in given:
+        raise ValueError(f"The ids are written as {id_name!r}. Give that column another name.")
+    columns = {id_name: ids} | {n: _column(n, array, len(rows)) for n, array in given.items()}
+    sizes = {name: row_bytes(array.shape, array.dtype) for name, array in columns.items()}
+    stored = [name for name, array in columns.items() if isinstance(array, Dataset)]
+    runs = columns[max(stored, key=sizes.__getitem__)].runs(PART_BYTES, sum(sizes.values()))
+    arrays = [in_chunks(array, runs) for array in columns.values()]
+    with write_folder(Location.of(folder, storage_options), len(runs)) as writer:
+        written = da.blockwise(
+            partial(_write_part, writer, list(columns)),
+            "i",
+            *(da.arange(len(runs), chunks=1), "i"),
+            *(part for n, array in enumerate(arrays) for part in (array, ("i", n)[: array.ndim])),
+            adjust_chunks={"i": 1},
+            align_arrays=False,
+            concatenate=False,
+            meta=np.empty(0, np.int64),
+        )
+        computed(written, "a column")
+
+
+def _column(name: str, given: Any, n_rows: int) -> Any:
+    array = per_row(given, name)
+    if array.ndim not in (1, 2) or array.shape[0] != n_rows or 0 in array.shape[1:]:
+        raise ValueError(
+            f"{name} has shape {array.shape}, and needs a value or a list of values for each of "
+            f"the Dataset's {n_rows:,} rows."
+        )
+    if array.dtype.kind not in "biufOTU" and array.dtype not in STORED_TYPES:
+        raise ValueError(f"{name} must hold numbers or strings, not {array.dtype}.")
+    return array
+
+
+def _write_part(writer: "PartWriter", names: list[str], index: np.ndarray, *chunks: Any) -> Any:
+    """The chunk of a 2-D array comes in a list."""
+    arrays = (chunk[0] if isinstance(chunk, list) else chunk for chunk in chunks)
+    writer.write(int(index[0]), dict(zip(names, arrays, strict=True)))
+    return index
+
+
+def write_zarr(rows: Dataset, target: Location) -> None:
+    """As one array, or with ids as a group of two. `open` finds both again."""
+    from distgpu.formats.manifest import ROOT
+    from distgpu.formats.saved import write_result
+    from distgpu.formats.zarr_store import CONVERTED, IDS, VECTORS
+    from distgpu.runtime.results import write_arrays
+
+    if not rows.shape[0] or rows.dtype.hasobject:
+        raise ValueError(f"{rows!r} has no rows of numbers to convert.")
+    arrays = {ROOT: rows} if rows.ids is None else {VECTORS: rows, IDS: rows.ids}
+    values = {} if rows.ids is None else {"id_name": rows.identity()[0]}
+    with write_result(target.url, CONVERTED, {}, values, storage_options=target.options) as writer:
+        write_arrays(writer, {name: array.to_dask() for name, array in arrays.items()})

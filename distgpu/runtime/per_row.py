@@ -1,0 +1,57 @@
+"""Arrays with an entry for each row of a Dataset, such as masks and results, in any form."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distgpu.backend.arrays import on_gpu, to_gpu, to_host
+from distgpu.runtime.dataset import Dataset, open
+from distgpu.runtime.inputs import (
+    current_client,
+    is_dask,
+    is_dask_frame,
+    require_reachable,
+    with_known_chunks,
+)
+
+
+def per_row(given: Any, name: str) -> Any:
+    """As a NumPy array, a Dask array or a Dataset. Unlike a job's input, it keeps its type."""
+    if isinstance(given, Dataset):
+        return given
+    if isinstance(given, str) or hasattr(given, "__fspath__") or hasattr(given, "store_path"):
+        return open(given)
+    if is_dask_frame(given):
+        from distgpu.runtime.frames import as_array
+
+        given = as_array(given, name)
+    if is_dask(given):
+        require_reachable(given, name)
+        return with_known_chunks(given)
+    return to_host(to_gpu(given)) if on_gpu(given) else np.asanyarray(given)
+
+
+def in_chunks(array: Any, runs: Sequence[range]) -> Any:
+    """What `per_row` gave, as a Dask array with a NumPy chunk for each run of rows."""
+    import dask.array as da
+
+    if isinstance(array, Dataset):
+        return array.in_chunks(runs)
+    chunks = (tuple(map(len, runs)), *zip(array.shape[1:]))
+    if not is_dask(array):
+        return da.from_array(array, chunks, name=False, asarray=False)
+    if on_gpu(array._meta):
+        array = array.map_blocks(to_host, meta=np.empty((0,) * array.ndim, array.dtype))
+    return array.rechunk(chunks)
+
+
+def computed(array: Any, name: str) -> np.ndarray:
+    """A Dask array's values, from the workers if there are any. The wait for them has an end."""
+    if not (client := current_client()):
+        return array.compute(scheduler="threads")
+    from distgpu.runtime.watch import Watch
+
+    with Watch(client) as watch:
+        watch.finish(held := watch.persist(array), name)
+    return held.compute(scheduler=client)
