@@ -115,5 +115,4 @@ def test_a_dataset_slices_like_an_array(tmp_path):
     for rows in (slice(None), slice(290, 310), slice(-5, None), slice(9, 3), slice(500, 9999)):
         assert_same_arrays((dataset[rows], dataset[rows].to_dask(7)), (X[rows], X[rows]))
     assert_array_equal(dataset[100:][50:60], X[150:160])
-    with pytest.raises(ValueError, match="consecutive rows"):
-        dataset[::2]
+    assert_array_equal(dataset[::2], X[::2])

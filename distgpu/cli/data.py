@@ -1,5 +1,6 @@
 """The subcommands that take stored rows or a saved result."""
 
+import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -47,20 +48,16 @@ def convert(
     from distgpu.workflow.messages import plain_messages
 
     with plain_messages(debug, "Interrupted. Nothing was saved."):
-        from contextlib import nullcontext
-
         from distgpu.formats.location import Location
         from distgpu.formats.saved import check_target
         from distgpu.runtime.exporting import write_zarr
-        from distgpu.runtime.local_cluster import ClusterChoice
 
         location = Location.of(target)
         if not target.partition("::")[0].rstrip("/").endswith(".zarr"):
             raise ValueError(f"The last argument is the target, and must end in .zarr: {location}")
         check_target(target)
         rows = _open(sources, column, id_column, dtype, missing_chunks)
-        with ClusterChoice(scheduler).connect() if scheduler else nullcontext():
-            write_zarr(rows, location)
+        write_zarr(rows, location, scheduler)
         typer.echo(_describe_rows(str(location), _open([target])))
 
 
@@ -100,7 +97,11 @@ def _open(
 
     column = columns[0] if columns and len(columns) == 1 else columns or None
     # A shell expands a pattern with part_10 before part_2.
-    ordered = sorted(paths, key=by_numbers) if paths == sorted(paths) else paths
+    ordered = (
+        sorted(paths, key=by_numbers)
+        if len({re.sub("[0-9]+", "", p) for p in paths}) == 1
+        else paths
+    )
     return open(ordered, column, id_column, dtype=dtype, missing_chunks=missing_chunks)
 
 
@@ -110,12 +111,13 @@ def _describe_array(array: Any) -> str:
 
 
 def _describe_rows(title: str, rows: "Dataset") -> str:
+    from rich.filesize import decimal
+
     from distgpu.formats.source import listed, row_bytes
-    from distgpu.runtime.memory import format_bytes
     from distgpu.workflow.messages import one_line, paragraph
 
     size, (id_name, ids) = row_bytes(rows.shape, rows.dtype), rows.identity()
-    lines = [("rows", f"{_describe_array(rows)}, {format_bytes(len(rows) * size)}")]
+    lines = [("rows", f"{_describe_array(rows)}, {decimal(len(rows) * size)}")]
     if rows.summary:
         formats, n_files, columns = rows.summary
         lines.append(
@@ -125,7 +127,7 @@ def _describe_rows(title: str, rows: "Dataset") -> str:
     lines.append(("ids", "none" if rows.ids is None else f"{id_name}: {_describe_array(ids)}"))
     if len(rows):
         piece_rows, overhead, _ = rows.reading()
-        beside = f", with {format_bytes(overhead)} beside them" if overhead else ""
+        beside = f", with {decimal(overhead)} beside them" if overhead else ""
         lines.append(("a read", f"up to {piece_rows:,} rows{beside}"))
     return paragraph(one_line(title), lines)
 

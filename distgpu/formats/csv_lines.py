@@ -72,7 +72,9 @@ def survey(file: File, start: Span, newline: bytes, delimiter: str) -> list[Span
                 length = int(ends[-1])
                 lines = np.count_nonzero(np.frombuffer(block, np.uint8, length) == ord(newline))
                 _, rows, earlier = spans[-1]
-                spans.append(Span(min(offset + length, end), rows + len(ends), earlier + lines))
+                spans.append(
+                    Span(min(offset + length, end), rows + len(ends), earlier + int(lines))
+                )
             size = BLOCK_BYTES if len(ends) else 2 * size
             if size > LONGEST_ROW_BYTES:
                 raise too_long(file, spans[-1].lines + 1)

@@ -61,15 +61,13 @@ def shape_of(file: File, request: Request) -> Shape | None:
         if not body:
             return None
         names = [first[0].removeprefix("#").strip() or first[0], *first[1:]]
-        names[:0] = [""] * (len(names) == width - 1 and not body[0][-1] == "")  # R's row names
+        names[:0] = [""] * (len(names) == width - 1 and body[0][-1] != "")  # R's row names
         names += [""] * (width - len(names))
         offset = next(offset for offset, _ in rows if offset > table[0][0])
     else:
         names, offset = [str(index) for index in range(width)], table[0][0]
         columns = _columns([first, *body])
-    types = [
-        _type_of(cells) for _, cells in zip_longest(names, columns[: len(names)], fillvalue=[])
-    ]
+    types = [_type_of(columns[i] if i < len(columns) else []) for i in range(len(names))]
     for index, name in enumerate(names):  # A named column with no values is not to be left out.
         if types[index] == pa.null() and name and name != str(index):
             types[index] = pa.float64()
@@ -163,7 +161,7 @@ def _is_header(
 ) -> bool:
     """Numbers can be names too: pandas calls a NumPy array's columns 0, 1, 2."""
     is_value = [_is_meant_as_number(cell) or _is_list(cell) for cell in first]
-    if not any(is_value) or (request.id_column in first and not request.id_column.isdigit()):  # type: ignore[union-attr]
+    if not any(is_value) or (request.id_column in first and not request.id_column.isdigit()):
         return True
     numeric = [
         own

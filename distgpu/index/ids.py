@@ -13,9 +13,11 @@ _CURE = "Number them, and keep a table from those numbers to your own ids."
 
 
 def ids_for(given: Any, rows: Input, reads: bool = True) -> Input | None:
-    """The given ids, or else those of a Dataset. It `reads` them all, and none of the rows."""
+    """The given ids, or else a Dataset's integers. It `reads` them all, and none of the rows."""
     if given is None and isinstance(rows.data, Dataset):
         given = rows.data.ids
+        if given is not None and given.dtype.hasobject:  # `Dataset.ids_of` finds strings by row
+            return None
     if given is None:
         return None
     ids = _integers(given, "ids")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -70,16 +71,20 @@ def _write_part(writer: "PartWriter", names: list[str], index: np.ndarray, *chun
     return index
 
 
-def write_zarr(rows: Dataset, target: Location) -> None:
+def write_zarr(rows: Dataset, target: Location, scheduler: str | None = None) -> None:
     """As one array, or with ids as a group of two. `open` finds both again."""
     from distgpu.formats.manifest import ROOT
     from distgpu.formats.saved import write_result
     from distgpu.formats.zarr_store import CONVERTED, IDS, VECTORS
+    from distgpu.runtime.local_cluster import ClusterChoice
     from distgpu.runtime.results import write_arrays
 
     if not rows.shape[0] or rows.dtype.hasobject:
         raise ValueError(f"{rows!r} has no rows of numbers to convert.")
     arrays = {ROOT: rows} if rows.ids is None else {VECTORS: rows, IDS: rows.ids}
     values = {} if rows.ids is None else {"id_name": rows.identity()[0]}
-    with write_result(target.url, CONVERTED, {}, values, storage_options=target.options) as writer:
+    with (
+        ClusterChoice(scheduler).connect() if scheduler else nullcontext(),
+        write_result(target.url, CONVERTED, {}, values, storage_options=target.options) as writer,
+    ):
         write_arrays(writer, {name: array.to_dask() for name, array in arrays.items()})

@@ -45,3 +45,17 @@ def bucket(s3_server, monkeypatch):
     url = f"s3://{uuid.uuid4().hex}"
     fsspec.filesystem("s3").mkdir(url)
     return url
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """So that a few hundred rows are read in several pieces and steps, in every format."""
+    for name in [
+        *(f"{module}.PIECE_BYTES" for module in ("arrow", "hdf5", "parquet", "raw", "selected")),
+        "zarr_rows.PIECE_BYTES",
+        "selected.SHUFFLED_PIECE_BYTES",
+        "csv_lines.BLOCK_BYTES",
+    ]:
+        monkeypatch.setattr(f"distgpu.formats.{name}", 4000)
+    monkeypatch.setattr("distgpu.formats.column_rows.STEP_BYTES", 1000)
+    monkeypatch.setattr("distgpu.formats.raw._STEP_BYTES", 1000)
