@@ -95,7 +95,7 @@ class CsvRows(ColumnRows):
         table = csv.read_csv(
             pa.BufferReader(text),
             csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=names),
-            csv.ParseOptions(dialect.delimiter, newlines_in_values=True),
+            csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
             csv.ConvertOptions(
                 column_types=dict.fromkeys(places, pa.string() if is_text else value_type),
                 include_columns=places,

@@ -43,7 +43,11 @@ def write_parquet(
             partial(_write_part, writer, list(columns)),
             "i",
             *(da.arange(len(runs), chunks=1), "i"),
-            *(part for n, array in enumerate(arrays) for part in (array, ("i", n)[: array.ndim])),
+            *(
+                part
+                for n, array in enumerate(arrays)
+                for part in (array, ("i", f"j{n}")[: array.ndim])
+            ),
             adjust_chunks={"i": 1},
             align_arrays=False,
             concatenate=False,
