@@ -1,4 +1,4 @@
-"""Write the Zarr inputs of the sample workflows.
+"""Write the inputs of the sample workflows.
 
 digits: the test set of "Optical Recognition of Handwritten Digits", by E. Alpaydin and C. Kaynak,
 from the UCI Machine Learning Repository, as scikit-learn ships it.
@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import zarr
 from sklearn.datasets import load_digits
 
 DATA = Path(__file__).parent / "data"
 FASHION_MNIST = Path(os.getenv("FASHION_MNIST") or "/usr/share/datasets/fashion-mnist")
-CHUNK_ROWS = 4096
+CHUNK_ROWS, PARQUET_FILES = 4096, 12
 
 
 def load_fashion_mnist(
@@ -44,7 +46,20 @@ def write_digits(output: Path = DATA) -> None:
 
 def write_fashion_mnist(output: Path = DATA, folder: Path = FASHION_MNIST) -> None:
     for split in ("train", "test"):
-        _write_rows(output / f"fashion_mnist_{split}.zarr", load_fashion_mnist(split, folder)[0])
+        images, _ = load_fashion_mnist(split, folder)
+        _write_rows(output / f"fashion_mnist_{split}.zarr", images)
+        if split == "train":
+            write_parquet(output / "fashion_mnist_train", images)
+
+
+def write_parquet(folder: Path, images: np.ndarray) -> None:
+    """As such data usually comes: several files, with a name and a list of values in each row."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for part, rows in enumerate(np.array_split(np.arange(len(images)), PARQUET_FILES)):
+        pixels = pa.FixedSizeListArray.from_arrays(images[rows].ravel(), images.shape[1])
+        table = pa.table({"name": [f"image-{row}" for row in rows], "pixels": pixels})
+        pq.write_table(table, folder / f"part-{part}.parquet")
+    print(f"Wrote {len(images):,} rows of {images.shape[1]} columns to {folder}")
 
 
 def _write_rows(path: Path, rows: np.ndarray) -> None:

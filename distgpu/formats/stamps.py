@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from distgpu.formats.location import Location
+from distgpu.formats.patterns import split_local
 
 TICK_SECONDS, COARSE_TICK_SECONDS = 0.02, 2
 """Two writes that are closer than this can give a file the same times."""
@@ -35,7 +36,10 @@ def _digest(files: Iterable[tuple[Any, ...]]) -> str | None:
 
 
 def _local_files(pattern: str) -> Iterator[tuple[Any, ...]]:
-    paths = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    paths = [pattern]
+    if not Path(pattern).exists():
+        root, rest = split_local(pattern)
+        paths = [f"{root}/{name}" for name in glob.glob(rest, root_dir=root, recursive=True)]  # noqa: PTH207
     folders, newest = set(), 0
     while paths:
         status = os.stat(path := paths.pop())  # noqa: PTH116

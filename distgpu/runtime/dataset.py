@@ -102,6 +102,11 @@ class Dataset:
         """The name and the values of its ids, or else of its rows' numbers in what was opened."""
         return self._keys.name, Dataset(self._keys.source, self._rows)
 
+    def beside(self, source: Source) -> "Dataset":
+        """Other values for the same rows, with their ids. It is not for a slice."""
+        assert self._rows == range(source.shape[0])
+        return Dataset(source, None, self._keys)
+
     def ids_of(self, rows: Any) -> Any:
         """Turn row numbers of this Dataset, such as neighbours, into ids.
 

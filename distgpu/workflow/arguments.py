@@ -6,14 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from distgpu.formats.faiss_file import check_faiss_target
 from distgpu.formats.location import Location
+from distgpu.formats.parquet_folder import check_folder
 from distgpu.runtime.job import Job
 from distgpu.workflow.checkpoints import FOLDER
 from distgpu.workflow.checks import require_keys, within
-from distgpu.workflow.inputs import Input, Promise, Scope
+from distgpu.workflow.inputs import Export, Input, Promise
+from distgpu.workflow.places import read_place
+from distgpu.workflow.scope import Scope
 
 STEP_KEYS = ("name", "run")
 ARRAY_DIMENSIONS = {
+    "rows": None,
     "data": 2,
     "Y": 2,
     "init": 2,
@@ -22,6 +27,10 @@ ARRAY_DIMENSIONS = {
     "sample_weight": 1,
     "ids": 1,
     "allow": 1,
+}
+EXPORT_CHECKS: dict[str, Callable[[Location], Any]] = {
+    "faiss": check_faiss_target,
+    "parquet": check_folder,
 }
 _SET_BY_WORKFLOW = {
     "checkpoint": f"a workflow always keeps checkpoints, in {FOLDER} in its output",
@@ -42,7 +51,7 @@ def step_key(
     return {name: inspect.Parameter(name, kind, default=default, annotation=annotation)}
 
 
-MODEL_KEY = step_key("model")
+MODEL_KEY, PARQUET_KEY = step_key("model"), step_key("parquet", default=None)
 
 
 def function_parameters(function: Callable[..., Any]) -> Parameters:
@@ -81,6 +90,9 @@ def _read(key: str, value: Any, words: Collection[str], scope: Scope) -> Any:
     with within(f"{key} (an array, or one of {', '.join(words)})" if words else key, key):
         if key in ARRAY_DIMENSIONS:
             return scope.array(value, ARRAY_DIMENSIONS[key])
+        if key in EXPORT_CHECKS:
+            EXPORT_CHECKS[key](place := read_place(value, scope.folder))
+            return Export(place, str(place))
         return scope.model(value) if key == "model" else value
 
 

@@ -131,6 +131,8 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     problem = str(error.problem)
     if r"'\t'" in problem:
         problem = "YAML does not allow a tab here. Use spaces"
+    elif error.context == "while scanning an alias":
+        problem = "a value that starts with * is an alias in YAML. Put a pattern in quotes"
     elif problem.startswith("mapping values"):
         problem += ". Check the indent, and that a plain space follows the colon of the key above"
     elif error.context and error.context_mark:

@@ -78,6 +78,9 @@ def _run_step(
         with noting_saves(step.target) as saves:
             result = operation.run(arguments, step.target, step.checkpoints)
         saved = saves[-1]
+        if step.table:
+            progress.report(progress.Advanced("writing Parquet"))
+            step.table.write(saved, results)
         record.quality = operation.quality(result, saved)
         with suppress(ValueError, FileNotFoundError):  # Another run is replacing it already.
             record.summary = operation.figures(result)

@@ -32,11 +32,12 @@ class Compute(Operation):
         arrays: Sequence[str],
         shapes: Callable[[Job, Arguments], Shapes],
         by_chunk: bool = False,
+        row_numbers: str | None = None,
     ) -> None:
         """`job_for` takes all of a step's arguments, checks them, and reads no rows."""
         self.call, self.per_row, self.by_chunk = function, arrays, by_chunk
         self.rows_key = next(iter(self.parameters))
-        self._job_for, self._shapes = job_for, shapes
+        self._job_for, self._shapes, self.row_numbers = job_for, shapes, row_numbers
 
     @property
     def parameters(self) -> Parameters:
@@ -79,9 +80,10 @@ class Build(Operation):
         request_for: Callable[..., Request],
         arrays: Sequence[str],
         figures: Callable[[Any], dict[str, str]],
+        row_numbers: str | None = None,
     ) -> None:
         """`request_for` takes all of a step's arguments."""
-        self.call, self.per_row = function, arrays
+        self.call, self.per_row, self.row_numbers = function, arrays, row_numbers
         self._request_for, self._figures = request_for, figures
 
     @property

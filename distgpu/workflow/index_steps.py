@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from distgpu.formats.faiss_file import check_faiss_target
 from distgpu.formats.location import Location
 from distgpu.formats.saved import SavedResult
+from distgpu.formats.selected import RowNumbers
 from distgpu.index.base import Index
 from distgpu.index.contents import SourceError
 from distgpu.index.ids import ids_for
 from distgpu.runtime import progress
+from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import as_input
 from distgpu.runtime.job import Job
 from distgpu.runtime.results import save_arrays
 from distgpu.workflow.arguments import (
     MODEL_KEY,
+    PARQUET_KEY,
     Parameters,
     function_parameters,
     promised,
@@ -26,25 +28,24 @@ from distgpu.workflow.arguments import (
     require_width,
     step_key,
 )
-from distgpu.workflow.checks import within
 from distgpu.workflow.inputs import (
     EarlierModel,
-    Export,
     Input,
     Promise,
-    Scope,
     Several,
     saved_arrays,
     stand_ins,
 )
 from distgpu.workflow.operation import Arguments, Operation, Quality
-from distgpu.workflow.places import read_place
+from distgpu.workflow.scope import Scope
+from distgpu.workflow.tables import require_new_columns
 
-RECALL_K = 10
+RECALL_K, INDEX_ID = 10, "index_id"
 ENDING_KEYS = (
     step_key("queries", default=None)
     | step_key("faiss", default=None)
     | step_key("n_probes", int | None, None)
+    | PARQUET_KEY
 )
 """Of a step that ends with an index: what its recall is measured on, and how it is exported."""
 
@@ -61,18 +62,16 @@ class _Filling(Operation):
     def _as_if_filled(self, arguments: Arguments) -> Index:
         raise NotImplementedError
 
-    def _with_ending(self, arguments: dict[str, Any], scope: Scope) -> dict[str, Any]:
+    def _with_ending(self, arguments: dict[str, Any]) -> dict[str, Any]:
         index = self._as_if_filled(given := stand_ins(arguments))
-        ids_for(given["ids"], as_input(given["data"], "data"), reads=False)
+        _given_ids(given)
         require_width(arguments, "queries", index.n_features_in_)
         index.wish(1, arguments["n_probes"])
-        if arguments["faiss"] is None:
-            if arguments["n_probes"] is not None:
-                raise ValueError("n_probes is for the file that faiss names, which is not given.")
-            return arguments
-        with within("faiss", "faiss"):
-            check_faiss_target(file := read_place(arguments["faiss"], scope.folder)[0])
-        return arguments | {"faiss": Export(file, str(file))}
+        if arguments["faiss"] is None and arguments["n_probes"] is not None:
+            raise ValueError("n_probes is for the file that faiss names, which is not given.")
+        if arguments["parquet"]:
+            require_new_columns(given["data"], [INDEX_ID])
+        return arguments
 
     def promise(self, arguments: Arguments, target: Location) -> Promise:
         index = self._as_if_filled(arguments)
@@ -87,6 +86,9 @@ class _Filling(Operation):
         index.set_params(checkpoint=None)
         if file := arguments["faiss"]:
             index.to_faiss(file.url, arguments["n_probes"], storage_options=file.options)
+        if folder := arguments["parquet"]:
+            ids = {INDEX_ID: _ids_in(index, arguments)}
+            arguments["data"].to_parquet(folder.url, storage_options=folder.options, **ids)
         index.recall_ = _measure(index, arguments["queries"], arguments.get("source"))
         return index
 
@@ -115,7 +117,7 @@ class BuildIndex(_Filling):
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
         arguments = super().check(step, scope)
         self._begun(arguments).check_parameters(arguments["data"].stand_in.shape)
-        return self._with_ending(arguments, scope)
+        return self._with_ending(arguments)
 
     def jobs(self, arguments: Arguments) -> Sequence[Job]:
         return self._begun(arguments).jobs_for_fit(arguments["data"])
@@ -138,7 +140,7 @@ class Add(_Filling):
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
         arguments = _fitting_the_model(super().check(step, scope), self.method)
-        return self._with_ending(arguments, scope) | {"source": _added_rows(arguments)}
+        return self._with_ending(arguments) | {"source": _added_rows(arguments)}
 
     def jobs(self, arguments: Arguments) -> Sequence[Job]:
         return arguments["model"].jobs_for_add(arguments["data"])
@@ -179,6 +181,15 @@ class _Query(Operation):
 
 class Search(_Query):
     method, call, per_row = "search", Index.search, ("distances", "ids")
+
+    def numbered(self, arguments: Arguments) -> dict[str, Input | None]:
+        """Of a saved index, or of one that several steps have filled, that is not known."""
+        model = arguments["model"]
+        if not isinstance(model, EarlierModel):
+            return {}
+        if _given_ids(stand_ins(model.arguments)):
+            return {"ids": None}
+        return {} if "model" in model.arguments else {"ids": model.arguments["data"].origin}
 
     def promise(self, arguments: Arguments, target: Location) -> Promise:
         shape = len(arguments["queries"]), arguments["k"]
@@ -222,6 +233,18 @@ def _fitting_the_model(arguments: dict[str, Any], method: str) -> dict[str, Any]
     for key in "data", "queries", "source":
         require_width(arguments, key, index.n_features_in_)
     return arguments
+
+
+def _given_ids(arguments: Arguments) -> Any:
+    """The checked ids of a step's rows, or None if the index numbers them."""
+    return ids_for(arguments["ids"], as_input(arguments["data"], "data"), reads=False)
+
+
+def _ids_in(index: Index, arguments: Arguments) -> Dataset:
+    """Those that an index has for the rows that were just added."""
+    if given := _given_ids(arguments):
+        return given.data
+    return Dataset(RowNumbers(index.n_rows_))[-len(arguments["data"]) :]
 
 
 def _added_rows(arguments: Arguments) -> Several | None:

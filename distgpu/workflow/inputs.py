@@ -1,23 +1,14 @@
 """What a step reads: stored arrays, saved models, and the results of earlier steps."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distgpu.formats.location import Location
 from distgpu.formats.saved import SavedResult
-from distgpu.formats.stamps import stamp
-from distgpu.loading import load
-from distgpu.neighbors.results import RowArrays
-from distgpu.runtime.dataset import Dataset, open
-from distgpu.runtime.inputs import as_input
-from distgpu.workflow.checks import quote, require_known
-from distgpu.workflow.places import read_place
-from distgpu.workflow.promised import PromisedRows
+from distgpu.runtime.dataset import Dataset
 
 
 class Promise(NamedTuple):
@@ -37,6 +28,8 @@ class Earlier(NamedTuple):
     arguments: Mapping[str, Any]
     rows: Mapping[str, "Input"]
     """For each per-row array, the input that its rows first came from."""
+    numbered: Mapping[str, "Input | None"]
+    """For each array of row numbers, the rows that it numbers. None if they are ids already."""
 
 
 class Made(NamedTuple):
@@ -75,13 +68,14 @@ class Input:
 
 @dataclass(frozen=True)
 class Stored(Input):
-    location: Location
-    stamp: str | None
+    places: Sequence[Location]
+    stamps: Sequence[str | None]
     """From before it was opened, so that any later change shows."""
 
     def is_same_rows(self, other: Input) -> bool:
         """Two columns of a table have the same rows."""
-        return isinstance(other, Stored) and self.location.url == other.location.url
+        is_there = isinstance(other, Stored) and self.places == other.places
+        return is_there and len(self.stand_in) == len(other.stand_in)
 
 
 @dataclass(frozen=True)
@@ -100,7 +94,8 @@ class EarlierArray(FromStep):
     rows: Input | None
 
     def open(self, results: Results) -> Dataset:
-        return Dataset(results[self.step].saved.source(self.name))
+        source = results[self.step].saved.source(self.name)
+        return self.rows.open(results).beside(source) if self.rows else Dataset(source)
 
     @property
     def origin(self) -> Input:
@@ -113,6 +108,38 @@ class EarlierModel(FromStep):
 
     def open(self, results: Results) -> Any:
         return results[self.step].result
+
+
+@dataclass(frozen=True)
+class Selection(Input):
+    """Some rows of another input. Until a mask is read, it counts as keeping them all."""
+
+    whole: Input
+    rows: Input
+
+    @classmethod
+    def of(cls, stand_in: Dataset, whole: Input, rows: Input) -> "Selection":
+        own = whole.described
+        is_flat = isinstance(own, dict) and "rows" not in own
+        return cls(
+            stand_in, (own if is_flat else {"path": own}) | {"rows": rows.described}, whole, rows
+        )
+
+    def open(self, results: Results) -> Dataset:
+        return self.whole.open(results)[self.rows.open(results)]
+
+    def parts(self) -> Iterator[Input]:
+        yield from self.whole.parts()
+        yield from self.rows.parts()
+
+    @property
+    def origin(self) -> Input:
+        return Selection.of(self.stand_in, self.whole.origin, self.rows)
+
+    def is_same_rows(self, other: Input) -> bool:
+        if not isinstance(other, Selection) or self.rows.described != other.rows.described:
+            return False
+        return self.whole.is_same_rows(other.whole)
 
 
 @dataclass(frozen=True)
@@ -151,67 +178,3 @@ def saved_arrays(saved: SavedResult, names: Sequence[str]) -> Any:
     """One Dask array, or a tuple of several."""
     arrays = tuple(Dataset(saved.source(name)).to_dask() for name in names)
     return arrays if len(arrays) > 1 else arrays[0]
-
-
-@dataclass(frozen=True)
-class Scope:
-    """What a step can refer to: files from a folder, and the steps before it."""
-
-    folder: Path
-    earlier: dict[str, Earlier] = field(default_factory=dict)
-    _stamps: list[tuple[Location, str | None]] = field(default_factory=list)
-
-    def array(self, value: Any, ndim: int) -> Input:
-        if reference := self._reference(value):
-            return self._earlier_array(*reference, ndim)
-        location, options = read_place(value, self.folder, inspect.signature(open).parameters)
-        before = self._stamp(location)
-        dataset = open(location.url, storage_options=location.options, **options)
-        as_input(dataset, str(location), ndim)
-        text = {"path": str(location), **options} if options else str(location)
-        return Stored(dataset, text, location, before)
-
-    def model(self, value: Any) -> Input:
-        if reference := self._reference(value):
-            step, name = reference
-            promise, arguments, _ = self.earlier[step]
-            if name or promise.model is None:
-                raise ValueError(f"{quote(value)} is not a model. Name a step that fits one.")
-            return EarlierModel(promise.model, value, step, arguments)
-        location, _ = read_place(value, self.folder)
-        before = self._stamp(location)
-        model = load(location.url, storage_options=location.options)
-        if isinstance(model, RowArrays):
-            raise ValueError(f"{location} is not a model, but the result of {model.saved_kind}.")
-        return Stored(model, str(location), location, before)
-
-    def _earlier_array(self, step: str, name: str, ndim: int) -> Input:
-        (target, arrays, _), _, rows = self.earlier[step]
-        if not arrays:
-            raise ValueError(f"step {step} has no array for other steps to read.")
-        if not name:
-            choices = ", ".join(f"${step}.{array}" for array in arrays)
-            raise ValueError(f"name one of that step's arrays: {choices}.")
-        require_known("array", name, arrays)
-        text = f"${step}.{name}"
-        if arrays[name].ndim != ndim:
-            raise ValueError(f"{text} has {arrays[name].ndim} dimension(s), not {ndim}.")
-        stand_in = Dataset(PromisedRows(target, name, arrays[name]))
-        return EarlierArray(stand_in, text, step, name, rows.get(name))
-
-    def _stamp(self, location: Location) -> str | None:
-        """Once for all the steps, since it lists every file."""
-        for known, found in self._stamps:
-            if known == location:
-                return found
-        self._stamps.append((location, found := stamp(location)))
-        return found
-
-    def _reference(self, value: object) -> tuple[str, str] | None:
-        if not (isinstance(value, str) and value.startswith("$")):
-            return None
-        if "/" in value:
-            raise ValueError("$ starts a step's name. Environment variables are not expanded.")
-        step, _, array = value[1:].partition(".")
-        require_known("earlier step", step, self.earlier)
-        return step, array

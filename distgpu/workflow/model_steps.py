@@ -18,8 +18,9 @@ from distgpu.workflow.arguments import (
     require_method,
     require_width,
 )
-from distgpu.workflow.inputs import Promise, Scope, saved_arrays
+from distgpu.workflow.inputs import Promise, saved_arrays
 from distgpu.workflow.operation import Arguments, Operation, Quality
+from distgpu.workflow.scope import Scope
 
 
 class Fit(Operation):

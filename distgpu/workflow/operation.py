@@ -7,8 +7,9 @@ from distgpu.formats.location import Location
 from distgpu.formats.saved import SavedResult
 from distgpu.loading import from_saved
 from distgpu.runtime.job import Job
-from distgpu.workflow.arguments import Parameters, read_arguments
-from distgpu.workflow.inputs import Promise, Scope
+from distgpu.workflow.arguments import PARQUET_KEY, Parameters, read_arguments
+from distgpu.workflow.inputs import Input, Promise
+from distgpu.workflow.scope import Scope
 
 Arguments = Mapping[str, Any]
 Quality = dict[str, Any]
@@ -21,6 +22,8 @@ class Operation:
     per_row: Sequence[str] = ()
     """The saved arrays that have a part for each row of `rows_key`."""
     rows_key = "data"
+    row_numbers: str | None = None
+    """The one of those that has numbers of the rows of `data`."""
     aliases: Mapping[str, str] = {}
     """Other names for some of its keys."""
     call: Callable[..., Any]
@@ -28,8 +31,13 @@ class Operation:
 
     @property
     def parameters(self) -> Parameters:
-        """By key."""
+        """By key, those that its methods get as `arguments`."""
         raise NotImplementedError
+
+    @property
+    def keys(self) -> Parameters:
+        """With `parquet`, which the run writes from the saved result."""
+        return (self.parameters | PARQUET_KEY) if self.per_row else self.parameters
 
     @property
     def words(self) -> Mapping[str, Collection[str]]:
@@ -42,7 +50,11 @@ class Operation:
             if alias in step and key in step:
                 raise ValueError(f"{alias} and {key} are the same here. Give only one of them.")
         step = {self.aliases.get(key, key): value for key, value in step.items()}
-        return read_arguments(step, self.parameters, scope, self.words)
+        return read_arguments(step, self.keys, scope, self.words)
+
+    def numbered(self, arguments: Arguments) -> dict[str, Input | None]:
+        """For each array of row numbers, the rows that it numbers. None if they are ids already."""
+        return {self.row_numbers: arguments["data"].origin} if self.row_numbers else {}
 
     def promise(self, arguments: Arguments, target: Location) -> Promise:
         """What later steps may refer to. Each `Input` is given as its stand-in."""

@@ -11,6 +11,7 @@ from distgpu.kmeans.parameters import SEEDINGS
 from distgpu.neighbors.duplicates import Duplicates, duplicates_request, find_duplicates
 from distgpu.neighbors.graph import Graph, graph_request, knn_graph
 from distgpu.workflow.function_steps import Build, Compute
+from distgpu.workflow.id_steps import IdsOf
 from distgpu.workflow.index_steps import Add, BuildIndex, Evaluate, Search
 from distgpu.workflow.matrix_jobs import (
     distances_job,
@@ -66,10 +67,18 @@ OPERATIONS: dict[str, Operation] = {
     "pairwise_kernels": Compute(
         pairwise_kernels, kernels_job, ["matrix"], matrix_shapes, by_chunk=True
     ),
-    "knn": Compute(knn, neighbours_job, ["distances", "indices"], neighbours_shapes),
-    "knn_graph": Build(knn_graph, graph_request, Graph.array_names, _graph_figures),
+    "knn": Compute(
+        knn, neighbours_job, ["distances", "indices"], neighbours_shapes, row_numbers="indices"
+    ),
+    "knn_graph": Build(
+        knn_graph, graph_request, Graph.array_names, _graph_figures, row_numbers="indices"
+    ),
     "find_duplicates": Build(
-        find_duplicates, duplicates_request, Duplicates.array_names, _duplicates_figures
+        find_duplicates,
+        duplicates_request,
+        Duplicates.array_names,
+        _duplicates_figures,
+        row_numbers="duplicate_of",
     ),
     "ivf_pq": BuildIndex(IVFPQ),
     "ivf_flat": BuildIndex(IVFFlat),
@@ -77,4 +86,5 @@ OPERATIONS: dict[str, Operation] = {
     "add": Add(),
     "search": Search(),
     "evaluate": Evaluate(),
+    "ids_of": IdsOf(),
 }

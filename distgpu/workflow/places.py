@@ -1,7 +1,7 @@
 """Paths and URLs as a workflow writes them."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,19 @@ def read_path(value: object, folder: Path) -> str:
     return text if "://" in text else str(folder / Path(text).expanduser())
 
 
-def read_place(
-    value: object, folder: Path, keys: Collection[str] = PLACE_KEYS
-) -> tuple[Location, dict[str, Any]]:
-    """The location in a path or in `{path: ...}`, and the values of any further `keys`."""
+def read_place(value: object, folder: Path) -> Location:
+    """The location in a path or in `{path: ...}`."""
     if not isinstance(value, Mapping):
-        return Location.of(read_path(value, folder)), {}
-    options = dict(require_keys(value, keys, required=["path"]))
+        return Location.of(read_path(value, folder))
+    require_keys(value, PLACE_KEYS, required=["path"])
     with within(None, "path"):
-        path = read_path(options.pop("path"), folder)
+        path = read_path(value["path"], folder)
+    return Location.of(path, read_storage_options(value.get("storage_options")))
+
+
+def read_storage_options(value: object) -> dict[str, Any]:
     with within("storage_options", "storage_options"):
-        storage_options = dict(require_mapping(options.pop("storage_options", None) or {}))
-    return Location.of(path, storage_options), options
+        return dict(require_mapping(value or {}))
 
 
 def contains(outer: Location, inner: Location) -> bool:
@@ -37,5 +38,5 @@ def contains(outer: Location, inner: Location) -> bool:
 
 
 def _last_link(location: Location) -> str:
-    link = location if location.is_local else Location.of(location.url.rpartition("::")[2])
+    link = Location.of(location.url if location.is_local else location.url.rpartition("::")[2])
     return f"{link}/"

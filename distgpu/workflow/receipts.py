@@ -12,7 +12,7 @@ from distgpu.formats.saved import SavedResult, read_result
 from distgpu.formats.small_files import read_start, write_text
 from distgpu.formats.stamps import stamp
 from distgpu.runtime.software import installed
-from distgpu.workflow.inputs import FromStep, Stored, described
+from distgpu.workflow.inputs import FromStep, Stored
 from distgpu.workflow.record import StepRecord, plain
 from distgpu.workflow.steps import Step
 
@@ -41,13 +41,13 @@ def fingerprint(step: Step, earlier: Mapping[str, SavedResult]) -> str | None:
     """A digest of all that a step's result depends on, or None if that cannot be known."""
     if not isinstance(step.arguments.get("random_state", 0), Integral):
         return None
-    marks = []
+    marks: list[str | None] = []
     for _, part in step.parts():
         if isinstance(part, Stored):
-            marks.append(part.stamp)
+            marks += part.stamps
         elif isinstance(part, FromStep):
             marks.append(earlier[part.step].id if part.step in earlier else None)
-    causes = [versions()["distgpu"], step.kind, plain(described(step.arguments)), marks]
+    causes = [versions()["distgpu"], step.kind, plain(step.described), marks]
     return None if None in marks else hashlib.sha256(json.dumps(causes).encode()).hexdigest()
 
 

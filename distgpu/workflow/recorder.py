@@ -10,7 +10,7 @@ from typing import Any
 from distgpu.formats.location import Location
 from distgpu.formats.small_files import read_start, write_text
 from distgpu.runtime.settings import backend_setting, memory_limit
-from distgpu.workflow.inputs import Results, Stored, described
+from distgpu.workflow.inputs import Results
 from distgpu.workflow.receipts import versions
 from distgpu.workflow.record import RunRecord, StepRecord, plain
 from distgpu.workflow.report.embeddings import sample_embeddings
@@ -25,7 +25,7 @@ class Recorder:
     def __init__(self, workflow: Workflow) -> None:
         self._workflow, self._names = workflow, [RECORD, REPORT]
         steps = [
-            StepRecord(step.name, step.kind, plain(described(step.arguments)), str(step.target))
+            StepRecord(step.name, step.kind, plain(step.described), str(step.target))
             for step in workflow.steps
         ]
         chosen = workflow.cluster
@@ -90,6 +90,6 @@ class Recorder:
         """Errors of our own have no credentials, but another library's may."""
         places: list[Location] = [self._workflow.output]
         for step in self._workflow.steps:
-            places += [part.location for _, part in step.parts() if isinstance(part, Stored)]
+            places += [place for _, place in step.places()]
             places += step.exports.values()
         return reduce(lambda text, place: place.redact(text), places, text)

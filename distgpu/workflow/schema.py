@@ -8,7 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from distgpu.runtime.dataset import open
-from distgpu.workflow.arguments import ARRAY_DIMENSIONS, Parameters
+from distgpu.workflow.arguments import ARRAY_DIMENSIONS, EXPORT_CHECKS, Parameters, step_key
 from distgpu.workflow.operation import Operation
 from distgpu.workflow.operations import OPERATIONS
 
@@ -16,7 +16,9 @@ Schema = dict[str, Any]
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", NoneType: "null"}
 _TEXT, _NULL = {"type": "string", "minLength": 1}, {"type": "null"}
-_DEFINED = dict.fromkeys(ARRAY_DIMENSIONS, "array") | {"model": "place", "faiss": "place"}
+_DEFINED = dict.fromkeys(ARRAY_DIMENSIONS, "array") | dict.fromkeys(
+    ["model", *EXPORT_CHECKS], "place"
+)
 _SECTION = re.compile(r"^Parameters\n-+\n(.*?)(?:\n\n|\Z)", re.MULTILINE | re.DOTALL)
 _ENTRY = re.compile(r"^(\w+(?:, \w+)*)(?: : (.*))?((?:\n +.*)*)", re.MULTILINE)
 _CHOICES = re.compile(r'\{"[^{}]*"\}')
@@ -56,8 +58,9 @@ def _place() -> Schema:
 
 
 def _array() -> Schema:
-    keys = _keys(dict(inspect.signature(open).parameters), open) | {"path": _TEXT}
-    return {"anyOf": [_TEXT, _mapping(keys, ["path"])]}
+    paths = [_TEXT, {"type": "array", "items": _TEXT, "minItems": 1}]
+    keys = _keys({**inspect.signature(open).parameters, **step_key("rows", default=None)}, open)
+    return {"anyOf": [*paths, _mapping(keys | {"path": {"anyOf": paths}}, ["path"])]}
 
 
 def _any_step() -> Schema:
@@ -76,7 +79,7 @@ def _any_step() -> Schema:
 
 
 def _step(kind: str, operation: Operation) -> Schema:
-    keys = _keys(parameters := operation.parameters, operation.call)
+    keys = _keys(parameters := operation.keys, operation.call)
     keys |= {alias: keys[key] for alias, key in operation.aliases.items()}
     for key, words in operation.words.items():
         keys[key]["anyOf"].insert(0, {"enum": list(words)})
@@ -99,6 +102,8 @@ def _keys(parameters: Parameters, call: Any) -> dict[str, Schema]:
         if key in _DEFINED:
             schema: Schema = {"anyOf": [_reference(_DEFINED[key])]}
             schema["anyOf"] += [_NULL] * (parameter.default is None)
+        elif key == "dtype":
+            schema = {"enum": ["float16", "float32", "float64", None]}
         elif parameter.annotation is str and _CHOICES.fullmatch(kind):
             schema = {"enum": re.findall(r'"(.*?)"', kind)}
         else:

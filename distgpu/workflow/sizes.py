@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from distgpu.formats.saved import SavedResult
+from distgpu.runtime.per_row import computed
 from distgpu.workflow.inputs import saved_arrays
 
 MOST_RANKS = 200
@@ -18,7 +19,7 @@ def sizes_of(result: Any, saved: SavedResult) -> dict[str, Any] | None:
     elif hasattr(result, "cluster_sizes_"):
         kind, sizes = "cluster", result.cluster_sizes_
     elif "labels" in saved.names:
-        counts = np.asarray(np.bincount(saved_arrays(saved, ["labels"]) + 1))
+        counts = computed(np.bincount(saved_arrays(saved, ["labels"]) + 1), "labels")
         kind, noise, sizes = "cluster", int(counts[0]), counts[1:]
     else:
         return None

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from distgpu.formats.location import Location
+from distgpu.formats.parquet_folder import PartWriter
+from distgpu.formats.patterns import could_match
 from distgpu.formats.saved import check_target
 from distgpu.runtime.local_cluster import ClusterChoice
 from distgpu.workflow.arguments import STEP_KEYS
@@ -25,11 +27,13 @@ from distgpu.workflow.checks import (
     within,
 )
 from distgpu.workflow.document import Document, read_document
-from distgpu.workflow.inputs import Earlier, Export, Input, Scope, Stored, stand_ins
+from distgpu.workflow.inputs import Earlier, Export, Input, Stored, described, stand_ins
 from distgpu.workflow.operation import Operation
 from distgpu.workflow.operations import OPERATIONS
 from distgpu.workflow.overrides import keys_for, leads_through, with_value
 from distgpu.workflow.places import contains, read_path, read_place
+from distgpu.workflow.scope import Scope
+from distgpu.workflow.tables import Table
 
 _KEYS = ("output", "cluster", "steps")
 _CLUSTER_KEYS = ("workers", "address", "scheduler_file")
@@ -47,6 +51,7 @@ class Step:
     target: Location
     checkpoints: Location
     receipt: Location
+    table: Table | None = None
 
     @property
     def operation(self) -> Operation:
@@ -59,13 +64,25 @@ class Step:
 
     @property
     def exports(self) -> dict[str, Location]:
-        return {key: part.stand_in for key, part in self.parts() if isinstance(part, Export)}
+        own = {key: part.stand_in for key, part in self.parts() if isinstance(part, Export)}
+        return own | ({"parquet": self.table.folder} if self.table else {})
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """Its keys' values, with no credentials."""
+        return described(self.arguments) | {key: str(file) for key, file in self.exports.items()}
 
     def parts(self) -> Iterator[tuple[str, Input]]:
         """The files and the earlier results that its arguments name, each with its key."""
         for key, value in self.arguments.items():
             if isinstance(value, Input):
                 yield from ((key, part) for part in value.parts())
+
+    def places(self) -> Iterator[tuple[str, Location]]:
+        """The paths that it reads, each with its key."""
+        for key, part in self.parts():
+            if isinstance(part, Stored):
+                yield from ((key, place) for place in part.places)
 
 
 @dataclass(frozen=True)
@@ -121,7 +138,7 @@ def _read_workflow(values: Mapping[str, Any], file: Path | None) -> Workflow:
         chosen = values.get("cluster")
         cluster = None if chosen is None else _read_cluster(chosen, folder)
     with within("output", "output"):
-        output, _ = read_place(values.get("output"), folder)
+        output = read_place(values.get("output"), folder)
     steps = list(_read_steps(values["steps"], Scope(folder), output))
     for number, step in enumerate(steps):
         with within(f"step {step.name}", "steps", number):
@@ -129,7 +146,8 @@ def _read_workflow(values: Mapping[str, Any], file: Path | None) -> Workflow:
             _require_apart(step.checkpoints, steps)
             for key, export in step.exports.items():
                 with within(None, key):
-                    _require_apart(export, steps)
+                    part = export / PartWriter(export, 1).name(0) if key == "parquet" else None
+                    _require_apart(export, steps, part)
                     _require_outside(export, steps, output)
             check_target(step.target.url, storage_options=step.target.options)
     return Workflow(str(file) if file else None, cluster, output, steps)
@@ -170,15 +188,27 @@ def _read_steps(steps: list[Mapping[str, Any]], scope: Scope, output: Location) 
             with within(None, "run"):
                 kind = require_text(step.get("run"), f"run to be one of {', '.join(OPERATIONS)}")
                 require_known("run", kind, OPERATIONS)
-            operation = OPERATIONS[kind]
-            arguments = operation.check(step, scope)
-            target = Location.of((output / name).url, output.options)  # follows a symbolic link
-            promise = operation.promise(stand_ins(arguments), target)
-        receipt = output / RECEIPTS / f"{name}.json"
-        checked = Step(name, kind, arguments, target, checkpoint_folder(output, name), receipt)
-        rows = dict.fromkeys(operation.per_row, checked.rows) if operation.per_row else {}
-        scope.earlier[name] = Earlier(promise, arguments, rows)
+            checked = _read_step(name, kind, step, scope, output)
         yield checked
+
+
+def _read_step(
+    name: str, kind: str, step: Mapping[str, Any], scope: Scope, output: Location
+) -> Step:
+    """It joins the scope's earlier steps."""
+    operation = OPERATIONS[kind]
+    arguments, table, rows = operation.check(step, scope), None, {}
+    numbered = operation.numbered(arguments)
+    if operation.per_row:
+        origin = arguments[operation.rows_key].origin
+        rows = dict.fromkeys(operation.per_row, origin)
+        if folder := arguments.pop("parquet"):
+            (table := Table(folder.stand_in, origin, operation.per_row, numbered)).check()
+    target = Location.of((output / name).url, output.options)  # follows a symbolic link
+    promise = operation.promise(stand_ins(arguments), target)
+    scope.earlier[name] = Earlier(promise, arguments, rows, numbered)
+    receipt = output / RECEIPTS / f"{name}.json"
+    return Step(name, kind, arguments, target, checkpoint_folder(output, name), receipt, table)
 
 
 def _read_name(step: Mapping[str, Any], earlier: Iterable[str]) -> str:
@@ -211,14 +241,16 @@ def _require_outside(file: Location, steps: list[Step], output: Location) -> Non
             raise ValueError(f"{file} overlaps the run's own {name}. Choose another path.")
 
 
-def _require_apart(target: Location, steps: list[Step]) -> None:
+def _require_apart(target: Location, steps: list[Step], file: Location | None = None) -> None:
+    """`file` is like those that will be written there, for a pattern to be held against."""
     for reader in steps:
-        for key, value in reader.parts():
-            if isinstance(value, Stored) and (
-                contains(target, value.location) or contains(value.location, target)
+        for key, place in reader.places():
+            if (
+                contains(target, place)
+                or contains(place, target)
+                or could_match(place, file or target)
             ):
                 raise ValueError(
-                    f"writing {target} would change {value.location}, the {key} of step "
-                    f"{reader.name}. Choose another name or output, or refer to an earlier step's "
-                    "result with $."
+                    f"writing {target} would change {place}, the {key} of step {reader.name}. "
+                    "Choose another name or output, or refer to an earlier step's result with $."
                 )

@@ -43,7 +43,7 @@ def refusal(tmp_path, rows, monkeypatch):
         (SECOND | {"metric": "l1"}, "metric must be one of"),
         (SECOND | {"data": None}, "data is missing"),
         (SECOND | {"data": ""}, "data: expected a path, not empty text"),
-        (SECOND | {"data": ["rows.zarr"]}, "data: expected a path, not a list"),
+        (SECOND | {"data": [["rows.zarr"]]}, "data: expected a path, not a list"),
         (SECOND | {"data": {"path": "rows.zarr", "missing": 1}}, "Did you mean missing_chunks?"),
         (SECOND | {"data": {"path": "rows.zarr", "missing_chunks": 1}}, "missing_chunks must be"),
         (SECOND | {"data": "$clusters"}, "$clusters.cluster_centers"),

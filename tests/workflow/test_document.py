@@ -51,7 +51,7 @@ NESTED_ALIASES = "a0: &a0 [x]\n" + "".join(
         ("a:\N{NO-BREAK SPACE}1\nb: 2", "line 2.*a plain space follows the colon"),
         ("a: !!python/name:len", "tags are not supported"),
         ("a: &a [*a]", "no whole value has this anchor"),
-        ("data: *.zarr", "line 1.*alias"),
+        ("data: *.zarr", "line 1.*Put a pattern in quotes"),
         ("data: {{ path }}", "a key must be a plain name"),
         (NESTED_ALIASES, "more than 100,000 values"),
         ("[" * 2000, "nested more than 32 deep"),

@@ -104,11 +104,11 @@ def test_an_embedding_is_coloured_by_the_labels_of_the_same_rows(tmp_path, rows,
 
 def test_a_sample_of_a_billion_rows_reads_few_and_spans_them_all():
     class Counting:
-        shape, dtype, rows_read = (10**9,), np.dtype(np.int64), 0
+        shape, dtype, path, rows_read = (10**9,), np.dtype(np.int64), None, 0
 
         def read(self, start, stop, out):
             out[:] = np.arange(start, stop)
-            self.rows_read += stop - start
+            Counting.rows_read += stop - start
 
     sample = embeddings._sampled(Dataset(source := Counting()))
     assert source.rows_read < 3e6

@@ -3,13 +3,15 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
+import zarr
 from scipy.spatial.distance import cdist
 from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 
 import distgpu
-from tests.workflow.helpers import SAMPLES, read_array, run_command, write_array
+from tests.workflow.helpers import SAMPLES, read_array, read_record, run_command
 from workflows import prepare_data
 
 
@@ -52,34 +54,61 @@ def test_fashion_mnist_labels_are_the_float64_ones(tmp_path):
     print(finished.stdout)
 
 
-def test_the_ground_truth_sample_finds_the_float64_neighbours(tmp_path):
-    digits = load_digits().data.astype(np.uint8)
-    for split, rows in ("train", digits[200:]), ("test", digits[:200]):
-        write_array(tmp_path / f"data/fashion_mnist_{split}.zarr", rows)
-    distgpu.run(shutil.copy(SAMPLES / "ground_truth.yaml", tmp_path))
-    expected = np.argsort(cdist(digits[:200], digits[200:]), axis=1, kind="stable")[:, :100]
-    assert (read_array(tmp_path / "runs/ground_truth/neighbours/indices") == expected).all()
+DIGITS = load_digits().data.astype(np.uint8)
+TRAIN, TEST = DIGITS[200:], DIGITS[:200]
 
 
-def test_the_graph_and_deduplication_samples_agree_with_float64(tmp_path):
-    digits = load_digits().data.astype(np.uint8)
-    write_array(tmp_path / "data/fashion_mnist_train.zarr", digits)
-    for sample in "knn_graph", "deduplicate":
-        distgpu.run(shutil.copy(SAMPLES / f"{sample}.yaml", tmp_path), overrides={"cluster": None})
-    distances = cdist(digits, digits) + np.diag(np.full(len(digits), np.inf))
+def check_ground_truth(output):
+    expected = np.argsort(cdist(TEST, TRAIN), axis=1, kind="stable")[:, :100]
+    assert (read_array(output / "neighbours/indices") == expected).all()
+
+
+def check_knn_graph(output):
+    distances = cdist(TRAIN, TRAIN) + np.diag(np.full(len(TRAIN), np.inf))
     expected = np.argsort(distances, axis=1, kind="stable")[:, :15]
-    assert (read_array(tmp_path / "runs/knn_graph/graph/indices") == expected).all()
-    repeats = np.tril(1 - cdist(digits, digits, "cosine") >= 0.99, -1).any(axis=1)
+    assert (read_array(output / "graph/indices") == expected).all()
+
+
+def check_deduplicate(output):
+    repeats = np.tril(1 - cdist(TRAIN, TRAIN, "cosine") >= 0.99, -1).any(axis=1)
     assert repeats.any()
-    assert (read_array(tmp_path / "runs/deduplicate/dedup/keep") == ~repeats).all()
+    assert (read_array(output / "dedup/keep") == ~repeats).all()
 
 
-def test_the_index_sample_writes_what_faiss_serves(tmp_path):
-    faiss, digits = pytest.importorskip("faiss"), load_digits().data.astype(np.uint8)
-    for split, rows in ("train", digits[200:]), ("test", digits[:200]):
-        write_array(tmp_path / f"data/fashion_mnist_{split}.zarr", rows)
-    distgpu.run(shutil.copy(SAMPLES / "ivf_pq.yaml", tmp_path), overrides={"cluster": None})
-    distances = cdist(digits[:200], digits[200:])
-    served = faiss.read_index(str(tmp_path / "runs/ivf_pq/index.faiss")).search(digits[:200], 10)[1]
-    for ids in served, read_array(tmp_path / "runs/ivf_pq/neighbours/ids"):
+def check_ivf_pq(output):
+    import faiss
+
+    distances = cdist(TEST, TRAIN)
+    served = faiss.read_index(str(output / "index.faiss")).search(TEST, 10)[1]
+    for ids in served, read_array(output / "neighbours/ids"):
         assert (np.take_along_axis(distances, ids, 1) <= np.sort(distances)[:, 9:10]).mean() > 0.97
+
+
+def check_curate(output):
+    check_deduplicate(output)
+    found, kept, topics = (
+        pd.read_parquet(output / f"{name}.parquet") for name in ("duplicates", "kept", "topics")
+    )
+    assert kept["name"].tolist() == found["name"][found["keep"]].tolist()
+    joined = kept.merge(topics, left_on="labels", right_on="row", suffixes=("", "_topic"))
+    rows = joined["name"].str.removeprefix("image-").astype(int)
+    centres = read_array(output / "clusters/cluster_centers")
+    assert count_near_ties(TRAIN[rows], centres, joined["labels"]) == 0
+    assert adjusted_rand_score(load_digits().target[200:][rows], joined["labels_topic"]) > 0.55
+
+
+@pytest.mark.parametrize("sample", sorted(path.stem for path in SAMPLES.glob("*.yaml")))
+def test_every_sample_runs_with_digits_for_its_images(tmp_path, sample):
+    """Its results are held to the function above that is named for it, if there is one."""
+    for name, rows in {
+        "fashion_mnist_train": TRAIN,
+        "fashion_mnist_test": TEST,
+        "digits": DIGITS,
+    }.items():
+        zarr.create_array(tmp_path / f"data/{name}.zarr", data=rows)
+    prepare_data.write_parquet(tmp_path / "data/fashion_mnist_train", TRAIN)
+    distgpu.run(shutil.copy(SAMPLES / f"{sample}.yaml", tmp_path), overrides={"cluster": None})
+    output = tmp_path / "runs" / sample
+    assert {step["status"] for step in read_record(output)["steps"]} == {"finished"}
+    if check := globals().get(f"check_{sample}"):
+        check(output)

@@ -33,6 +33,9 @@ def test_the_samples_are_valid(validator, sample):
         FIT | {"name": "résumé-2", "tol": 0, "n_init": "auto", "random_state": None},
         FIT | {"init": {"path": "s3://a/b", "storage_options": {"anon": True}}},
         FIT | {"sample_weight": None, "data": {"path": "a", "missing_chunks": "fill"}},
+        FIT | {"data": ["a.npy", "b.npy"], "parquet": {"path": "s3://a/b"}},
+        FIT
+        | {"data": {"path": ["a"], "column": ["x", "y"], "dtype": "float32", "rows": "$a.keep"}},
         SEARCH | {"data": "$a.b"},
         SEARCH | {"run": "evaluate", "n_probes": [1, 2]},
     ],
@@ -64,6 +67,7 @@ def test_rarer_forms_are_valid(validator, step):
                 FIT | {"data": {"path": "a", "missing_chunks": "skip"}},
                 PREDICT | {"n_clusters": 3},
                 SEARCH,
+                {"name": "named", "run": "ids_of", "rows": "$graph.indices"},
                 SEARCH | {"data": "a", "queries": "a"},
                 {"name": "graph", "run": "knn_graph", "data": "a"},
             ]

@@ -1,0 +1,29 @@
+"""Which places a path with wildcards stands for."""
+
+import glob
+import re
+from pathlib import Path, PurePosixPath
+
+from fsspec.utils import glob_translate
+
+from distgpu.formats.location import Location
+
+
+def split_local(pattern: str) -> tuple[Path, str]:
+    """The folder that exists, which may have brackets in its name, and the pattern within it."""
+    root = next(parent for parent in Path(pattern).parents if parent.exists())
+    return root, str(Path(pattern).relative_to(root))
+
+
+def could_match(pattern: Location, place: Location) -> bool:
+    """Whether a pattern would take in a place, or a folder that it lies in."""
+    if not glob.has_magic(pattern.parts[0]) or pattern.parts[1:] != place.parts[1:]:
+        return False
+    root, rest = split_local(pattern.url) if pattern.is_local else ("", pattern.parts[0])
+    if not PurePosixPath(place.parts[0]).is_relative_to(root):
+        return False
+    path, matcher = (
+        PurePosixPath(place.parts[0]).relative_to(root),
+        re.compile(glob_translate(str(PurePosixPath(rest)))),
+    )
+    return any(matcher.match(str(own)) for own in (path, *path.parents[:-1]))

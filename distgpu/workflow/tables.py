@@ -1,0 +1,49 @@
+"""A step's per-row results as Parquet, beside the ids of their rows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distgpu.formats.location import Location
+from distgpu.formats.saved import SavedResult
+from distgpu.runtime.dataset import Dataset
+from distgpu.workflow.inputs import Input, Results
+
+_COLUMNS = {"indices": "neighbors", "ids": "neighbors"}
+"""The other arrays keep their names."""
+
+
+class Table(NamedTuple):
+    folder: Location
+    rows: Input
+    arrays: Sequence[str]
+    numbered: Mapping[str, Input | None]
+    """For each array of row numbers, the rows whose ids take their place."""
+
+    def check(self) -> None:
+        require_new_columns(self.rows.stand_in, map(_column_name, self.arrays))
+
+    def write(self, saved: SavedResult, results: Results) -> None:
+        columns = {_column_name(name): self._column(saved, name, results) for name in self.arrays}
+        folder = self.folder
+        self.rows.open(results).to_parquet(folder.url, storage_options=folder.options, **columns)
+
+    def _column(self, saved: SavedResult, name: str, results: Results) -> Any:
+        values = Dataset(saved.source(name))
+        if rows := self.numbered.get(name):
+            return rows.open(results).ids_of(values)
+        return values.to_dask().map_blocks(_without_padding) if name == "ids" else values
+
+
+def _column_name(array: str) -> str:
+    return _COLUMNS.get(array, array)
+
+
+def _without_padding(ids: np.ndarray) -> np.ndarray:
+    return np.ma.masked_equal(ids, -1)
+
+
+def require_new_columns(rows: Dataset, names: Iterable[str]) -> None:
+    if (name := rows.identity()[0]) in names:
+        raise ValueError(f"parquet would have two columns named {name!r}: the ids, and a result.")
