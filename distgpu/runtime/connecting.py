@@ -1,7 +1,7 @@
 """Connect to a running scheduler, or say in good time why that fails."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from ssl import SSLError
 from typing import Any
 
@@ -10,23 +10,24 @@ from dask.utils import parse_timedelta
 from distributed import Client, Security
 from distributed.comm import CommClosedError, connect, parse_address
 from distributed.comm.core import FatalCommClosedError
+from distributed.utils import LoopRunner
 
 _SETTINGS = ("ca-file", "client.cert", "client.key")
 TLS_CURE = (
     "Set distributed.comm.tls.ca-file, .client.cert and .client.key in Dask's configuration to "
     "this cluster's files, as DASK_CONFIG=CERTIFICATES/dask.yaml does (see docs/deployment.md)."
 )
-_ADDRESS_CURE = "Check the address, and that the scheduler is running."
+_ADDRESS_CURE = "Check the address, its tcp:// or tls://, and that the scheduler is running."
 
 
 def connect_client(address: str) -> Client:
     protocol = parse_address(address)[0]
     try:
         if protocol in ("tcp", "tls"):
-            arguments = _connection_arguments(protocol)
-            # In a thread, since a notebook's own has an event loop already.
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(asyncio.run, _shake_hands(address, arguments)).result()
+            # On a loop of its own, since a notebook's thread has one running.
+            LoopRunner().run_sync(_shake_hands, address, _connection_arguments(protocol))
+        elif protocol == "ucx" and not find_spec("distributed_ucxx"):
+            raise _UnreadyError("UCX needs distributed-ucxx (see docs/deployment.md).")
         return Client(address)
     except _UnreadyError as error:
         reason = str(error)

@@ -47,7 +47,7 @@ def holding(certificates, **changes):
         yield
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def deployment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deployment")
     certificates, file = folder / "Ann's keys: #1", folder / "scheduler.json"
