@@ -14,7 +14,7 @@ from distgpu.workflow.checkpoints import FOLDER
 from distgpu.workflow.checks import require_keys, within
 from distgpu.workflow.inputs import Export, Input, Promise
 from distgpu.workflow.places import read_place
-from distgpu.workflow.scope import Scope
+from distgpu.workflow.scope import ARRAY_KEYS, Scope
 
 STEP_KEYS = ("name", "run")
 ARRAY_DIMENSIONS = {
@@ -35,7 +35,6 @@ EXPORT_CHECKS: dict[str, Callable[[Location], Any]] = {
 _SET_BY_WORKFLOW = {
     "checkpoint": f"a workflow always keeps checkpoints, in {FOLDER} in its output",
     "out": "a step saves its result in <output>/<name>",
-    "storage_options": "give it with its path, as in {path: ..., storage_options: ...}",
 }
 
 Parameters = dict[str, inspect.Parameter]
@@ -57,7 +56,7 @@ MODEL_KEY, PARQUET_KEY = step_key("model"), step_key("parquet", default=None)
 def function_parameters(function: Callable[..., Any]) -> Parameters:
     """By the keys of a step, which calls `X` `data`."""
     own = inspect.signature(function).parameters
-    names = (name for name in own if name != "self" and name not in _SET_BY_WORKFLOW)
+    names = (name for name in own if name not in ("self", "storage_options", *_SET_BY_WORKFLOW))
     return {"data" if name == "X" else name: own[name] for name in names}
 
 
@@ -76,6 +75,10 @@ def read_arguments(
     """With the defaults of the keys that are not given."""
     for key in _SET_BY_WORKFLOW.keys() & step:
         raise ValueError(f"{key} is not a key of a step. Remove it: {_SET_BY_WORKFLOW[key]}.")
+    for key in (key for key in ARRAY_KEYS if key in step and key not in parameters):
+        raise ValueError(
+            f"{key} goes with an input, as in data: {{{key}: ..., ...}}. Indent it there."
+        )
     required = [key for key, own in parameters.items() if own.default is own.empty]
     require_keys(step, [*STEP_KEYS, *parameters], required)
     return {

@@ -1,6 +1,7 @@
 """Read YAML as plain, bounded data."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,18 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
+_ADVICE = {
+    "while scanning a simple key": ". Put a colon and a space after each key",
+    "while parsing a block mapping": ". Check the indent",
+    "while parsing a block collection": ". Check the indent",
+}
+
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9][0-9_]*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}$")
 _FLOAT = re.compile(rf"[-+]?(({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|\.inf)$")
+_LOOKALIKE = re.compile(r"^[\u2018-\u201f]|^[\u2010-\u2015](?=\s)|(?:^|(?<=:))[^\S -~]|[^\S -~]$")
+"""What a word processor or a web page puts for a quote, a list's dash or a space."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,6 +39,13 @@ class _Loader(yaml.SafeLoader):
         super().__init__(stream)
         self._depth = self._values = 0
         self._sizes: dict[Any, int] = {}
+
+    def scan_plain(self) -> Any:
+        token = super().scan_plain()
+        if found := _LOOKALIKE.search(token.value):
+            name = unicodedata.name(found[0], "space").lower()
+            raise _fault(f"YAML takes the {name} here for text. Type the plain character", token)
+        return token
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event, before = self.peek_event(), self._values
@@ -137,4 +153,5 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
         problem += ". Check the indent, and that a plain space follows the colon of the key above"
     elif error.context and error.context_mark:
         problem = f"{error.context} from line {error.context_mark.line + 1}, {problem}"
+        problem += _ADVICE.get(error.context, "")
     return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {problem}"

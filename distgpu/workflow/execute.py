@@ -52,7 +52,7 @@ def execute(
             for step, record in due:
                 with record.running():
                     recorder.write()
-                    with recorder.noting_warnings(record), display(step.name) as show:
+                    with recorder.noting_troubles(record), display(step.name) as show:
                         results[step.name] = _run_step(step, results, record, show)
                 _note_finished(step, results, record)
                 run.worker_versions = run.worker_versions or installed_on_workers()

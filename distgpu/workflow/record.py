@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -112,6 +113,8 @@ def plain(value: Any) -> Any:
     """As strict JSON can hold it: infinity is text, and any other object is its type's name."""
 
     def simpler(item: Any) -> Any:
-        return item.tolist() if isinstance(item, np.generic | np.ndarray) else type(item).__name__
+        if isinstance(item, np.generic | np.ndarray):
+            return item.tolist()
+        return str(item) if isinstance(item, Number) else type(item).__name__
 
     return json.loads(json.dumps(value, default=simpler), parse_constant=str)

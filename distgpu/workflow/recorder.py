@@ -1,6 +1,7 @@
 """Keep a run's `run.json` and `report.html` up to date, however the run ends."""
 
 import math
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,11 +20,13 @@ from distgpu.workflow.steps import RECORD, REPORT, Workflow
 
 _SIGNATURES = {RECORD: b'"generator": "distgpu"', REPORT: b'name="generator" content="distgpu"'}
 SIGNED_BYTES = 256
+QUICK_SECONDS, PAUSES_A_REPORT = 0.1, 20
+"""A page that is slow to draw, as with hundreds of steps, is not drawn before every one."""
 
 
 class Recorder:
     def __init__(self, workflow: Workflow) -> None:
-        self._workflow, self._names = workflow, [RECORD, REPORT]
+        self._workflow, self._names, self._report_due = workflow, [RECORD, REPORT], -math.inf
         steps = [
             StepRecord(step.name, step.kind, plain(step.described), str(step.target))
             for step in workflow.steps
@@ -48,7 +51,7 @@ class Recorder:
             self.write(results)
 
     @contextmanager
-    def noting_warnings(self, step: StepRecord) -> Iterator[None]:
+    def noting_troubles(self, step: StepRecord) -> Iterator[None]:
         show = warnings.showwarning
 
         def note(message: Warning | str, *origin: Any, **more: Any) -> None:
@@ -61,13 +64,16 @@ class Recorder:
             yield
         finally:
             warnings.showwarning = show
+            step.setbacks = list(map(self._redact, step.setbacks))
 
     def write(self, results: Results | None = None) -> None:
-        """With the results, the report pictures their embeddings."""
-        for step in self.record.steps:
-            step.setbacks = list(map(self._redact, step.setbacks))
+        """The results are for the last time, when the report pictures their embeddings."""
         self._write(RECORD, self.record.as_json)
-        self._write(REPORT, partial(self._report, results or {}))
+        if results is not None or time.monotonic() >= self._report_due:
+            start = time.monotonic()
+            self._write(REPORT, partial(self._report, results or {}))
+            seconds = time.monotonic() - start
+            self._report_due = start + PAUSES_A_REPORT * max(seconds - QUICK_SECONDS, 0)
 
     def _report(self, results: Results) -> str:
         return render(self.record, sample_embeddings(self._workflow.steps, results))

@@ -35,6 +35,7 @@ def refusal(tmp_path, rows, monkeypatch):
             "step second: unknown key 'n_cluster'. Did you mean n_clusters",
         ),
         (SECOND | {"y": "rows.zarr"}, "unknown key 'y'. Choose from: name, run, data,"),
+        (SECOND | {"id_column": "id"}, "id_column goes with an input"),
         (SECOND | {"checkpoint": "here"}, "checkpoint is not a key of a step"),
         (SECOND | {"data": "$clusters.cluster_centers", "n_clusters": 4}, "more than the rows"),
         (SECOND | {"run": "k-means"}, "Did you mean kmeans?"),

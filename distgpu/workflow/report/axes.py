@@ -56,6 +56,6 @@ class Axis:
 
 def _short(value: float) -> str:
     for size, letter in (1e9, "G"), (1e6, "M"), (1e3, "k"):
-        if max(size, 1e4) <= abs(value) < 1e3 * size:
+        if max(size, 1e5) <= abs(value) < 1e3 * size:
             return f"{value / size:.3g}{letter}"
     return f"{value:,.6g}".replace("e-0", "e-")
