@@ -12,7 +12,9 @@ from distributed import Client
 
 import distgpu
 from distgpu import GraphIndex
+from distgpu.index.graph.jobs import searching_job
 from distgpu.runtime import progress
+from distgpu.runtime.inputs import as_input
 from distgpu.runtime.job import Tier
 from distgpu.runtime.jobs import preview
 from tests.faults import traps
@@ -56,7 +58,13 @@ def test_the_least_limit_gives_the_same(backend, monkeypatch, metric):
     monkeypatch.setattr("distgpu.index.graph.contents.may_stay", lambda *_: False)
     with limited(plans(X, GraphIndex(8))[0].least_bytes + 300_000):
         assert plans(X, GraphIndex(8))[0].tier is not Tier.DEVICE
-        assert_same_arrays(outcome(grown(X, metric)), expected)
+        index = grown(X, metric)
+    # A search has a least limit of its own, which may be the larger.
+    network, wish = index._contents, index.wish(5, 8)._replace(allow=IDS)
+    job = searching_job(as_input(X, "X"), network._order(), [], len(QUERIES), wish)
+    with limited(max(plan.least_bytes for _, plan in preview(job).values()) + 100_000):
+        assert all(plan.tier is not Tier.DEVICE for _, plan in preview(job).values())
+        assert_same_arrays(outcome(index), expected)
 
 
 def test_three_workers_give_the_same_and_search_it_where_it_is_saved(client, tmp_path):
