@@ -102,6 +102,6 @@ class Contents(Protocol):
         """The values and the arrays that a saved index has."""
 
     def portable(self) -> Self:
-        """The same in host memory, for a pickle: a cluster or a file may not last as long."""
+        """The same with its arrays as `Input.for_pickle` gives them."""
 
     def as_faiss(self, workshop: Workshop, n_probes: int, on_disk: bool | None) -> Any: ...

@@ -194,7 +194,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         """A Dask array lives only as long as its cluster or its files, and a pickle may not."""
         state = super().__getstate__()
         lazy = {name for name in ("labels_", "distances_") if is_dask(state.get(name))}
-        return state | {name: as_input(state[name], name, ndim=1).in_memory() for name in lazy}
+        return state | {name: as_input(state[name], name, ndim=1).for_pickle() for name in lazy}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -87,4 +87,5 @@ class RowArrays:
 
     def __getstate__(self) -> dict[str, Any]:
         """A Dask array lives only as long as its cluster or its files, and a pickle may not."""
-        return vars(self) | {name: self._in_memory(name) for name in self.array_names}
+        lazy = {name: own for name in self.array_names if is_dask(own := getattr(self, name))}
+        return vars(self) | {n: Input(n, own, Home.LAZY).for_pickle() for n, own in lazy.items()}

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
@@ -141,6 +142,20 @@ class Input(NamedTuple):
         if is_dask(self.data):
             return self.checked().compute(scheduler=None if current_client() else "threads")
         return np.asarray(self.data) if self.home is Home.LAZY else self.data
+
+    def for_pickle(self) -> Any:
+        """On the host, since a pickle may outlive a cluster or a file. One for a task does not.
+
+        Dask pickles those under locks that it would need to compute them, so they stay lazy.
+        """
+        if self.home is Home.LAZY and current_client() and _is_called_by_dask():
+            return self.data
+        return to_host(self.in_memory())
+
+
+def _is_called_by_dask() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.partition(".")[0] in ("dask", "distributed") for name in modules)
 
 
 def stored_type(dtype: np.dtype) -> np.dtype:

@@ -65,6 +65,19 @@ def test_a_cluster_builds_and_searches_the_same_index(client, kind, tmp_path):
     assert spread.add(X[:50]).evaluate(n_probes=2) == alone.add(X[:50]).evaluate(n_probes=2)
 
 
+def test_a_task_is_given_an_index_without_a_deadlock(client, monkeypatch, tmp_path):
+    """Dask holds its locks while it pickles a task, so that must compute nothing."""
+    path = store(tmp_path / "x", X[:300])
+    held, saved = IVFFlat(2, max_iter=1).fit(path), tmp_path / "index"
+    held.save(saved)
+    expected, model = held.search(QUERIES, 3), distgpu.KMeans(2, max_iter=1).fit(path)
+    monkeypatch.setattr(client, "get", None)
+    assert_same_arrays(client.submit(distgpu.load(saved).search, QUERIES, 3).result(), expected)
+    assert_same_arrays([client.submit(model.predict, QUERIES).result()], [model.predict(QUERIES)])
+    with pytest.raises(ValueError, match="held by a cluster"):
+        client.submit(held.search, QUERIES, 3).result()
+
+
 def test_workers_take_whole_groups_of_lists(client, monkeypatch, tmp_path):
     monkeypatch.setattr(estimators, "MOST_UNGROUPED", 0)
     monkeypatch.setattr(estimators, "LISTS_A_GROUP", 8)

@@ -170,7 +170,7 @@ class Network:
         return self._values(self.summit), arrays
 
     def portable(self) -> "Network":
-        arrays = {name: to_host(self._input(name).in_memory()) for name in self.arrays}
+        arrays = {name: self._input(name).for_pickle() for name in self.arrays}
         return replace(self, arrays=arrays)
 
     def as_faiss(self, workshop: Workshop, n_probes: int, on_disk: bool | None) -> Any:

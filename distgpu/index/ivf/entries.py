@@ -58,6 +58,9 @@ class Entries:
     def on(self, backend: Backend) -> "Entries":
         return Entries.of([given.on(backend) for given in self.inputs], self.sizes)
 
+    def portable(self) -> "Entries":
+        return Entries.of([given.for_pickle() for given in self.inputs], self.sizes)
+
 
 def run_edges(sizes: np.ndarray) -> Iterator[np.ndarray]:
     """For each run, where each list starts and where the last one ends."""

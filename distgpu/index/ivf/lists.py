@@ -13,7 +13,7 @@ from distgpu.backend.inverted import MOST_ENTRIES
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
-from distgpu.backend.select import backend_holding, get_backend
+from distgpu.backend.select import backend_holding
 from distgpu.formats.faiss_file import Workshop
 from distgpu.formats.location import Location
 from distgpu.index.contents import Found, Original, Saving, Wish
@@ -169,7 +169,7 @@ class Lists:
         return values_of(self.quantizer, self.sources), arrays | entry_arrays(self.parts)
 
     def portable(self) -> "Lists":
-        parts = tuple(part.on(get_backend("cpu")) for part in self.parts)
+        parts = tuple(part.portable() for part in self.parts)
         return Lists(self.quantizer, parts, tuple(own._replace(rows=None) for own in self.sources))
 
     def as_faiss(self, workshop: Workshop, n_probes: int, on_disk: bool | None) -> Any:
