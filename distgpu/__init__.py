@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from distgpu.neighbors.duplicates import Duplicates, find_duplicates
     from distgpu.neighbors.graph import Graph, knn_graph
     from distgpu.runtime.dataset import Dataset, open
+    from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
     from distgpu.workflow import run
 
 __all__ = [
@@ -26,6 +27,8 @@ __all__ = [
     "GraphIndex",
     "IVFFlat",
     "KMeans",
+    "SpectralClustering",
+    "SpectralEmbedding",
     "find_duplicates",
     "knn",
     "knn_graph",
@@ -46,6 +49,8 @@ _MODULES = {
     "IVFFlat": "index.ivf.estimators",
     "IVFPQ": "index.ivf.estimators",
     "KMeans": "kmeans.estimator",
+    "SpectralClustering": "spectral.estimators",
+    "SpectralEmbedding": "spectral.estimators",
     "find_duplicates": "neighbors.duplicates",
     "knn": "distances.knn",
     "knn_graph": "neighbors.graph",

@@ -10,8 +10,10 @@ from distgpu.index.ivf.estimators import IVFPQ, IVFFlat
 from distgpu.kmeans.estimator import KMeans
 from distgpu.neighbors.duplicates import Duplicates
 from distgpu.neighbors.graph import Graph
+from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
 
 _KINDS: tuple[Any, ...] = KMeans, Graph, Duplicates, IVFFlat, IVFPQ, GraphIndex
+_KINDS += SpectralClustering, SpectralEmbedding
 _READERS = {kind.saved_kind: kind.from_saved for kind in _KINDS}
 
 

@@ -41,6 +41,9 @@ MOVE_LABEL_SHIFT = 41
 
 MAX_CLUSTERS = 1 << (63 - MOVE_LABEL_SHIFT)
 
+COLUMN_STEP = 4
+"""A GPU reads so many columns of a block of vectors at once."""
+
 
 class NonFiniteError(ValueError):
     """An operation met NaN or infinity. Its caller knows where the rows came from."""
@@ -61,6 +64,14 @@ class Rows(NamedTuple):
     def dense(self) -> Array:
         values = self.values.astype(self.precision.dtype, copy=False)
         return values if self.units is None else values * self.units[:, :1] * self.units[:, 1:]
+
+
+class Csr(NamedTuple):
+    """Each row's entries lie between two int64 offsets, and have int32 columns."""
+
+    offsets: Array
+    columns: Array
+    weights: Array
 
 
 class Drift(NamedTuple):
@@ -251,6 +262,22 @@ class Backend(Protocol):
 
         It measures `length` entries for each, and also returns the queries which need more.
         """
+
+    def spmm(
+        self,
+        matrix: Csr,
+        x: Array,
+        less: Array | None = None,
+        plus: Array | None = None,
+        factors: Array | None = None,
+    ) -> Array:
+        """`matrix @ x - less + plus * factors`, with a factor for each column, all of one type.
+
+        The width is a multiple of `COLUMN_STEP`. An entry's bits depend on no other row or column.
+        """
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        """`left @ right`. Its bits depend on the shapes, and not on the number of threads."""
 
     def track(self, rows: Rows, metric: Metric, n_centres: int) -> Tracker: ...
 

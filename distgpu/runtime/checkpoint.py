@@ -182,5 +182,5 @@ def _plain(array: Any) -> Any:
     return (
         array.shape,
         array.dtype.name,
-        hashlib.sha256(np.ascontiguousarray(array).data).hexdigest(),
+        hashlib.sha256(np.ascontiguousarray(to_host(array)).data).hexdigest(),
     )

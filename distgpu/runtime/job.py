@@ -33,6 +33,10 @@ class Shelving(NamedTuple):
     """About what passes between workers for each row, if there are several."""
     keeps_rows: bool = True
     """If not, it meets its model as it reads them, and shelves only what it makes of them."""
+    stays: bool = False
+    """Whether all that it keeps must be on the device. Then only more workers make room."""
+    row_step: int = 1
+    """Each worker's rows start at a multiple of this power of two."""
 
 
 class Work(NamedTuple):

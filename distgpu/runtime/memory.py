@@ -195,10 +195,14 @@ def _shelved_plan(
     # Results that do not fit are refused by whoever would hold them, who knows their whole size.
     results = n_rows * work.result_bytes * work.needs_results
     results_there = results * (not on_gpu or demand.home is Home.DEVICE)
-    budget = max(least, min(limit, ceiling, room.device - results_there))
     tier, scratch, host = Tier.DEVICE, shelving.ample_bytes, 0
     kept, borrows = _shelf_bytes(demand, shelving, n_rows, on_gpu, tier)
-    if kept + max(least, min(scratch, budget * SCRATCH_SHARE)) > budget:
+    if shelving.stays:
+        least, where = least + kept, f"for a worker's {n_rows:,} rows, which more workers can share"
+        _require(least, limit, _LIMIT, work.cause, where)
+        _require(least, room.device, _GPU if on_gpu else _HOST, work.cause, where)
+    budget = max(least, min(limit, ceiling, room.device - results_there))
+    if not shelving.stays and kept + max(least, min(scratch, budget * SCRATCH_SHARE)) > budget:
         tier = Tier.DISK
         kept, borrows = _shelf_bytes(demand, shelving, n_rows, on_gpu, tier)
 
@@ -329,11 +333,16 @@ _HOST = (
 )
 
 
-def _require(need: int, room: float, kind: tuple[str, str], cause: str) -> None:
+_ANYWHERE = "wherever it runs, even with its rows streamed"
+
+
+def _require(
+    need: int, room: float, kind: tuple[str, str], cause: str, where: str = _ANYWHERE
+) -> None:
     if need > room:
         # Rounded up, so that the size in the message is enough.
         size, shortage = format_bytes(math.ceil(need * 1.01)), format_bytes(int(max(room, 0)))
         raise (OverLimitError if kind is _LIMIT else NoRoomError)(
-            f"{cause}This job needs at least {size} of {kind[0]} wherever it runs, even with its "
-            f"rows streamed, and {kind[1].format(shortage)}"
+            f"{cause}This job needs at least {size} of {kind[0]} {where}, and "
+            f"{kind[1].format(shortage)}"
         )

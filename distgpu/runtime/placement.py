@@ -12,8 +12,8 @@ from distgpu.backend.select import count_gpus
 from distgpu.runtime.inputs import Home
 from distgpu.runtime.job import Job, Tier
 from distgpu.runtime.memory import LEAST_BLOCK_ROWS, Demand, Device, NoRoomError, Plan, make_plan
-from distgpu.runtime.room import host_room
-from distgpu.runtime.settings import backend_setting, min_task_seconds
+from distgpu.runtime.room import gpu_room, host_room
+from distgpu.runtime.settings import backend_setting, memory_limit, min_task_seconds
 
 # Round figures are enough to tell a job that gains from more workers from one that does not.
 GPU_FLOPS, CPU_THREAD_FLOPS, READ_BYTES_A_SECOND, SEND_BYTES_A_SECOND = 4e14, 5e10, 2e9, 5e8
@@ -59,7 +59,7 @@ def cut(job: Job, demand: Demand, workers: dict[str, Candidate]) -> dict[str, Sh
     n_rows, able = job.rows.shape[0], _able(job, demand, workers)
     slowest = min(worker.flops for worker in able.values())
     seconds = (_flops(job) / slowest + _bytes(job) / READ_BYTES_A_SECOND) / job.work.rounds
-    most = min(len(able), math.ceil(n_rows / LEAST_BLOCK_ROWS))
+    most = min(len(able), math.ceil(n_rows / _row_step(demand)))
     count = max(1, int(min(most, seconds / max(min_task_seconds(), 1e-12))))
     if min_task_seconds() and _traffic_seconds(job) > seconds * (count - 1):
         count = 1
@@ -108,10 +108,11 @@ def _able(job: Job, demand: Demand, workers: dict[str, Candidate]) -> dict[str, 
 
 
 def _shares(demand: Demand, n_rows: int, workers: dict[str, Candidate]) -> dict[str, Share]:
-    count, blocks = len(workers), math.ceil(n_rows / LEAST_BLOCK_ROWS)
+    count, step = len(workers), _row_step(demand)
+    blocks = math.ceil(n_rows / step)
     if count == 1:
         demand = demand.alone()
-    edges = [min(n_rows, blocks * rank // count * LEAST_BLOCK_ROWS) for rank in range(count + 1)]
+    edges = [min(n_rows, blocks * rank // count * step) for rank in range(count + 1)]
     shares = {}
     for (address, worker), ends in zip(workers.items(), pairwise(edges), strict=True):
         rows = range(*ends)
@@ -119,6 +120,10 @@ def _shares(demand: Demand, n_rows: int, workers: dict[str, Candidate]) -> dict[
         plan = make_plan(demand, device, len(rows), worker.limit, worker.ceiling)
         shares[address] = Share(rows, worker.device, plan, worker.flops)
     return shares
+
+
+def _row_step(demand: Demand) -> int:
+    return max(LEAST_BLOCK_ROWS, demand.work.shelving.row_step if demand.work.shelving else 1)
 
 
 def _after_sending(demand: Demand, device: Device, n_rows: int) -> Device:
@@ -154,6 +159,10 @@ def _seconds_here(job: Job) -> float:
     on_gpu = setting != "cpu" and count_gpus()
     if setting == "gpu" and not on_gpu:
         return math.inf
+    if (shelving := job.work.shelving) and shelving.stays:
+        room = min(memory_limit(), gpu_room() if on_gpu else host_room())
+        if job.rows.shape[0] * shelving.row_bytes + shelving.least_bytes + _bytes(job) > room:
+            return math.inf
     return _flops(job) / (GPU_FLOPS if on_gpu else CPU_THREAD_FLOPS * CPU_COUNT)
 
 

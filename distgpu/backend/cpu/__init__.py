@@ -23,6 +23,7 @@ from distgpu.backend.cpu.finite import find_non_finite
 from distgpu.backend.cpu.footprint import footprint
 from distgpu.backend.cpu.least import least
 from distgpu.backend.cpu.local_join import local_join
+from distgpu.backend.cpu.matmul import matmul
 from distgpu.backend.cpu.merge_lists import merge_lists
 from distgpu.backend.cpu.nearest import nearest, track
 from distgpu.backend.cpu.pairwise import pairwise
@@ -31,6 +32,7 @@ from distgpu.backend.cpu.prune import first_distinct, prune
 from distgpu.backend.cpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.cpu.scan_lists import scan_lists
 from distgpu.backend.cpu.sparse import sparse_terms
+from distgpu.backend.cpu.spmm import spmm
 from distgpu.backend.cpu.sum_terms import sum_terms
 from distgpu.backend.cpu.top_k import tile_length, top_k
 
@@ -55,6 +57,7 @@ __all__ = [
     "least",
     "list_moves",
     "local_join",
+    "matmul",
     "matrix",
     "merge_lists",
     "nearest",
@@ -69,6 +72,7 @@ __all__ = [
     "scan_lists",
     "settle",
     "sparse_terms",
+    "spmm",
     "sum_terms",
     "tile_length",
     "top_k",

@@ -1,6 +1,7 @@
 """The GPU backend: Triton kernels on CuPy arrays, which give the CPU backend's bits."""
 
 import cupy as xp
+from cupy import matmul
 
 from distgpu.backend.gpu.accumulate import accumulate
 from distgpu.backend.gpu.beam_search import beam_search
@@ -29,6 +30,7 @@ from distgpu.backend.gpu.reference import matrix, pair_distances, prepare
 from distgpu.backend.gpu.rehearsal import rehearse
 from distgpu.backend.gpu.scan_lists import scan_lists
 from distgpu.backend.gpu.sparse import sparse_terms
+from distgpu.backend.gpu.spmm import spmm
 from distgpu.backend.gpu.sum_terms import sum_terms
 from distgpu.backend.gpu.top_k import tile_length, top_k
 from distgpu.backend.gpu.tracker import track
@@ -63,6 +65,7 @@ __all__ = [
     "least",
     "list_moves",
     "local_join",
+    "matmul",
     "matrix",
     "merge_lists",
     "nearest",
@@ -77,6 +80,7 @@ __all__ = [
     "scan_lists",
     "settle",
     "sparse_terms",
+    "spmm",
     "sum_terms",
     "tile_length",
     "top_k",

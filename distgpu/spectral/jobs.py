@@ -1,0 +1,84 @@
+"""The job that embeds a graph, and its size. Making one reads none of its rows."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from distgpu.backend.metrics import EUCLIDEAN
+from distgpu.backend.precision import power_of_two
+from distgpu.backend.protocol import Array
+from distgpu.runtime.job import Job, Shelving, Work
+from distgpu.runtime.progress import Advanced, report
+from distgpu.runtime.shelves import RowResults
+from distgpu.runtime.spread import Tiles
+from distgpu.runtime.table import Table
+from distgpu.spectral.affinity import Affinity
+from distgpu.spectral.dense import LONGEST_SIDE
+from distgpu.spectral.embed import Spectrum, Wish, embed
+from distgpu.spectral.labels import Sample, draw_sample
+from distgpu.spectral.matrix import GATHERED_COPIES
+from distgpu.spectral.multilevel import band_values
+from distgpu.spectral.solver import columns_for
+from distgpu.spectral.sources import Source
+
+TILES, TILE_ROWS = 16, (1 << 10, 1 << 16)
+KEPT_BYTES, SORTING_BYTES = 72, 104
+"""For each entry: in the graph and its coarser levels, and while one of those is made."""
+BAND_BYTES, SQUARE_BYTES, SMALL_COPIES = 96, 64, 32
+USUAL_ROUNDS, USUAL_PRODUCTS = 20, 200
+
+
+class Order(NamedTuple):
+    affinity: Callable[[Tiles, int], Affinity]
+    wish: Wish
+    dropped: int
+    """How many of the first vectors are left out of the embedding."""
+    sample_size: int
+
+
+def spectral_job(source: Source, order: Order) -> Job:
+    (n_rows, width), n_vectors = source.rows.shape, order.wish.n_vectors
+    step = int(np.clip(power_of_two(math.ceil(n_rows / TILES)), *TILE_ROWS))
+    # One component leaves the most to solve for.
+    columns, tile = columns_for(1, n_vectors), min(step, n_rows)
+    basis, block = 8 * columns.width, 8 * columns.size
+    kept = source.row_bytes + source.entries * KEPT_BYTES + basis + 2 * block
+    passing = max(source.entries * SORTING_BYTES, basis * (1 + 2 * source.is_dense) + 6 * block)
+    band = BAND_BYTES * band_values(math.ceil(source.entries * n_rows))
+    least = 4 * tile * basis + SMALL_COPIES * basis * columns.width + band
+    least += (
+        SQUARE_BYTES * min(tile, LONGEST_SIDE) * (min(tile, LONGEST_SIDE) + width) * source.is_dense
+    )
+    if source.is_dense:
+        met = USUAL_ROUNDS * n_rows * (1 + columns.width // width)
+        sent = USUAL_ROUNDS * (basis + width * source.rows.dtype.itemsize)
+    else:
+        met, sent = USUAL_PRODUCTS * columns.size, USUAL_PRODUCTS * block
+    ample = least + GATHERED_COPIES * n_rows * basis
+    shelving = Shelving(
+        math.ceil(kept + passing), False, least, ample, sent, stays=True, row_step=step
+    )
+    results = np.dtype((source.precision.dtype, (n_vectors - order.dropped,))), np.dtype(np.int32)
+    host = source.host_bytes + band + 3 * 8 * order.sample_size * n_vectors
+    work = Work(met, results, 0, method="within room", host_bytes=host, shelving=shelving)
+    return Job(source.rows, EUCLIDEAN, source.precision, work)
+
+
+def embed_table(table: Table, order: Order) -> tuple[tuple[Spectrum, Sample | None], RowResults]:
+    """Its results are the embedding, and each row's group of components."""
+    report(Advanced("reading"))
+    tiles, wish, sample = Tiles(table), order.wish, None
+    spectrum, embedding, groups = embed(tiles, order.affinity(tiles, wish.seed), wish)
+    if order.sample_size:
+        sample = draw_sample(tiles, embedding, order.sample_size, wish.seed)
+
+    def results(own: range) -> list[Array]:
+        places = slice(own.start - tiles.own.start, own.stop - tiles.own.start)
+        return [
+            embedding[places, order.dropped :].astype(table.precision.dtype, "C"),
+            groups[places].copy(),
+        ]
+
+    return (spectrum, sample), results
