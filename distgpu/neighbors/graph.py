@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
 
 METHODS = ("auto", "exact", "nn_descent")
-MOST_DESCENT_NEIGHBOURS = 256
+MOST_DESCENT_NEIGHBOURS, USUAL_RECALL = 256, 0.99
 
 
 class Graph(RowArrays):
@@ -99,7 +99,7 @@ def knn_graph(
     method: str = "auto",
     random_state: Seed = 0,
     *,
-    recall: float = 0.99,
+    recall: float = USUAL_RECALL,
     p: float = 2,
     out: Path = None,
     checkpoint: Path = None,

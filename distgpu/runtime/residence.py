@@ -13,6 +13,7 @@ from distgpu.runtime.settings import backend_setting, memory_limit
 KEPT_SHARE, SCRATCH_SHARE = 1 / 2, 1 / 4
 """Of the limit, or of the free memory if that is less."""
 MOST_SCRATCH = {"cpu": 1 << 30, "gpu": 8 << 30}
+PLANNED_CHUNK_ROWS = 1 << 16
 
 
 def backend_here(home: Home) -> Backend | None:
@@ -48,6 +49,13 @@ def as_dask(array: Any) -> Any:
     if isinstance(array, Dataset):
         return array.to_dask()
     return array if is_dask(array) else da.from_array(to_host(array), name=False)
+
+
+def lazy_zeros(like: Any) -> Any:
+    """For the plan of a job on rows that another has yet to make."""
+    import dask.array as da
+
+    return da.zeros(like.shape, dtype=like.dtype, chunks=(PLANNED_CHUNK_ROWS, -1))
 
 
 def end_to_end(arrays: list[Any], dtype: Any) -> Any:

@@ -14,16 +14,19 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from distgpu.distances.choices import distance_for, require_choice
 from distgpu.kmeans.parameters import Seed, require_integer, require_seed, seed_for
+from distgpu.neighbors.graph import USUAL_RECALL, graph_request
 from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Home, Input, is_dask
+from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for
 from distgpu.runtime.output import Path, StorageOptions
 from distgpu.runtime.results import write_arrays
 from distgpu.runtime.shelved_jobs import run_shelved
 from distgpu.spectral.embed import Spectrum, Wish
-from distgpu.spectral.inputs import AFFINITIES, Given, source_for
+from distgpu.spectral.inputs import AFFINITIES, Given, planned_source, source_for
 from distgpu.spectral.jobs import Order, embed_table, spectral_job
 from distgpu.spectral.labels import Sample
+from distgpu.spectral.sources import Source
 
 if TYPE_CHECKING:
     from distgpu.formats.saved import SavedResult
@@ -89,14 +92,35 @@ class Spectral(BaseEstimator):
         self.check_parameters(given.rows.shape[0])
         return given
 
-    def _embed(self, X: Any, given: Given, n_vectors: int, sample_size: int = 0) -> Embedded:
+    def jobs_for_fit(self, X: Any) -> list[Job]:
+        """The graph's job, if any, and the eigensolver's, for a memory plan. This reads no rows."""
+        given, parameters = self._checked(X), self.get_params(deep=False)
+        source = planned_source(given, parameters)
+        jobs = [spectral_job(source, self._order(source, 0))]
+        if (
+            self.affinity == "nearest_neighbors"
+            and isinstance(given.rows, Input)
+            and not given.graph
+        ):
+            asked = source.rows.shape[1], self.metric, "auto", 0, USUAL_RECALL, 2
+            jobs.insert(0, graph_request(given.rows.data, *asked).job)
+        return jobs
+
+    def _sizes(self, n_rows: int) -> tuple[int, int]:
+        """How many columns the embedding has, and how many of its rows are to be sampled."""
+        raise NotImplementedError
+
+    def _order(self, source: Source, seed: int) -> Order:
+        width, sample_size = self._sizes(source.rows.shape[0])
+        tolerance = USUAL_TOLERANCE if self.eigen_tol == "auto" else float(self.eigen_tol)
+        wish = Wish(int(width) + self.dropped, tolerance, seed)
+        return Order(source.affinity, wish, self.dropped, sample_size)
+
+    def _embed(self, X: Any, given: Given) -> Embedded:
         parameters = self.get_params(deep=False) | {"random_state": seed_for(self.random_state)}
         source = source_for(X, given, parameters, folder := parameters.pop("checkpoint"))
-        tolerance = USUAL_TOLERANCE if self.eigen_tol == "auto" else float(self.eigen_tol)
-        wish = Wish(int(n_vectors) + self.dropped, tolerance, parameters["random_state"])
-        order = Order(source.affinity, wish, self.dropped, sample_size)
-        job = spectral_job(source, order)
-        checkpoint = checkpoint_for(folder, job, source.identity | vars(wish))
+        job = spectral_job(source, order := self._order(source, parameters["random_state"]))
+        checkpoint = checkpoint_for(folder, job, source.identity | vars(order.wish))
         (spectrum, sample), (embedding, groups) = run_shelved(
             job, embed_table, order, checkpoint=checkpoint
         )

@@ -86,7 +86,7 @@ class SpectralEmbedding(Spectral):
     def fit(self, X: Any, y: None = None) -> Self:
         """Embed the rows of `X`: an array, sparse matrix, Dataset, path or `Graph`."""
         given = self._checked(X)
-        self._become(X, given, self._embed(X, given, self.n_components))
+        self._become(X, given, self._embed(X, given))
         if (count := self.n_connected_components_) > 1:
             flat = min(count - 1, self.n_components)
             message = f"The graph has {count:,} connected components, so the first {flat} "
@@ -95,6 +95,9 @@ class SpectralEmbedding(Spectral):
 
     def fit_transform(self, X: Any, y: None = None) -> Any:
         return self.fit(X).embedding_
+
+    def _sizes(self, n_rows: int) -> tuple[int, int]:
+        return self.n_components, 0
 
 
 class SpectralClustering(ClusterMixin, Spectral):
@@ -178,23 +181,25 @@ class SpectralClustering(ClusterMixin, Spectral):
     def fit(self, X: Any, y: None = None) -> Self:
         """Cluster the rows of `X`: an array, sparse matrix, Dataset, path or `Graph`."""
         given = self._checked(X)
-        size = sample_size(given.rows.shape[0], self.n_clusters)
-        embedded = self._embed(X, given, self.n_components or self.n_clusters, size)
+        embedded = self._embed(X, given)
         self.labels_ = self._labels(embedded)
         self._become(X, given, embedded)
-        if (count := self.n_connected_components_) > len(self.eigenvalues_) > 1:
+        most = min(len(self.eigenvalues_), self.n_clusters)
+        if (count := self.n_connected_components_) > most > 1 and not self.n_iter_:
             warnings.warn(
-                f"The graph has {count:,} connected components. The {len(self.eigenvalues_) - 1:,} "
-                f"largest are told apart, and the others share one cluster. {_CURE}",
+                f"The graph has {count:,} connected components. The {most - 1:,} largest are told "
+                f"apart, and the others share one cluster. {_CURE}",
                 stacklevel=2,
             )
         return self
 
+    def _sizes(self, n_rows: int) -> tuple[int, int]:
+        return self.n_components or self.n_clusters, sample_size(n_rows, self.n_clusters)
+
     def _labels(self, embedded: Embedded) -> Any:
-        spectrum, sample, embedding, groups, parameters = embedded
-        if spectrum.n_components >= len(spectrum.eigenvalues) == self.n_clusters:
-            return groups
-        assert sample is not None
+        _, sample, embedding, groups, parameters = embedded
+        if sample is None:
+            return groups.clip(0, self.n_clusters - 1)
         if self.assign_labels == "cluster_qr":
             return by_pivots(embedding, sample)
         restarts = self.n_clusters, self.n_init, parameters["random_state"]

@@ -12,7 +12,7 @@ from distgpu.backend.protocol import Array, pulse
 from distgpu.spectral.matrix import Matrix
 
 HIGHEST, HIGHEST_CUT = 2.0, 1.5
-GROWTH = 9.0
+GROWTH = 10.0
 """The logarithm of what an eigenvalue of 0 gains. Much more would drown the others in float32."""
 
 

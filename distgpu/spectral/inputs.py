@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distgpu.backend.arrays import on_gpu
-from distgpu.backend.precision import precision_for
+from distgpu.backend.precision import FLOAT64, precision_for
 from distgpu.distances.choices import gram_kernel_for
 from distgpu.neighbors.graph import Graph, knn_graph
-from distgpu.runtime.inputs import Input, as_input
+from distgpu.runtime.inputs import Home, Input, as_input
+from distgpu.runtime.output import Path
+from distgpu.runtime.residence import lazy_zeros
 from distgpu.runtime.sparse_inputs import SparseInput, as_sparse_input, is_sparse
 from distgpu.spectral import sources
 from distgpu.spectral.sources import Source
@@ -62,23 +64,30 @@ class Given(NamedTuple):
         return int(n_neighbors) - 1
 
 
-def source_for(X: Any, given: Given, parameters: Mapping[str, Any], checkpoint: Any) -> Source:
+def source_for(X: Any, given: Given, parameters: Mapping[str, Any], checkpoint: Path) -> Source:
     """This builds the graph of nearest neighbours, if that is needed."""
-    rows, graph, affinity = *given, parameters["affinity"]
+    (rows, graph), source = given, planned_source(given, parameters)
+    if not parameters["affinity"].endswith("nearest_neighbors"):
+        return source
+    k, seed = source.rows.shape[1], parameters["random_state"]
+    if not graph and parameters["affinity"] == "precomputed_nearest_neighbors":
+        return sources.from_lists(_nearest_entries(X, rows, k + 1), source.precision)
+    graph = graph or knn_graph(X, k, parameters["metric"], "auto", seed, checkpoint=checkpoint)
+    return sources.from_lists(graph.indices[:, :k], source.precision)
+
+
+def planned_source(given: Given, parameters: Mapping[str, Any]) -> Source:
+    """Lists of neighbours are only shaped like the real ones."""
+    rows, affinity = given.rows, parameters["affinity"]
     if affinity == "precomputed":
         return sources.from_square(rows) if isinstance(rows, Input) else sources.from_sparse(rows)
     if isinstance(rows, Input) and affinity == "rbf":
-        _, finish = gram_kernel_for(
-            "rbf", rows.shape[1], parameters["gamma"], 0, 0, np.dtype(float)
-        )
+        _, finish = gram_kernel_for("rbf", rows.shape[1], parameters["gamma"], 0, 0, FLOAT64.dtype)
         assert finish is not None
         return sources.from_kernel(rows, finish.gamma)
-    k, precision = given.others(parameters["n_neighbors"]), precision_for(rows.dtype)
-    if not graph and affinity == "precomputed_nearest_neighbors":
-        return sources.from_lists(_nearest_entries(X, rows, k + 1), precision)
-    seed = parameters["random_state"]
-    graph = graph or knn_graph(X, k, parameters["metric"], "auto", seed, checkpoint=checkpoint)
-    return sources.from_lists(graph.indices[:, :k], precision)
+    lists = np.broadcast_to(np.int64(0), (rows.shape[0], given.others(parameters["n_neighbors"])))
+    is_lazy = isinstance(rows, Input) and rows.home is Home.LAZY
+    return sources.from_lists(lazy_zeros(lists) if is_lazy else lists, precision_for(rows.dtype))
 
 
 def _as_graph(X: Any) -> Graph | None:

@@ -24,7 +24,7 @@ from distgpu.spectral.solver import columns_for
 from distgpu.spectral.sources import Source
 
 TILES, TILE_ROWS = 16, (1 << 10, 1 << 16)
-KEPT_BYTES, SORTING_BYTES = 72, 104
+KEPT_BYTES, SORTING_BYTES = 48, 80
 """For each entry: in the graph and its coarser levels, and while one of those is made."""
 BAND_BYTES, SQUARE_BYTES, SMALL_COPIES = 96, 64, 32
 USUAL_ROUNDS, USUAL_PRODUCTS = 20, 200
@@ -36,6 +36,7 @@ class Order(NamedTuple):
     dropped: int
     """How many of the first vectors are left out of the embedding."""
     sample_size: int
+    """No sample is drawn if the components are all that the embedding shows."""
 
 
 def spectral_job(source: Source, order: Order) -> Job:
@@ -71,7 +72,7 @@ def embed_table(table: Table, order: Order) -> tuple[tuple[Spectrum, Sample | No
     report(Advanced("reading"))
     tiles, wish, sample = Tiles(table), order.wish, None
     spectrum, embedding, groups = embed(tiles, order.affinity(tiles, wish.seed), wish)
-    if order.sample_size:
+    if order.sample_size and spectrum.n_iter:
         sample = draw_sample(tiles, embedding, order.sample_size, wish.seed)
 
     def results(own: range) -> list[Array]:

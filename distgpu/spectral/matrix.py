@@ -9,7 +9,7 @@ import numpy as np
 from distgpu.backend.protocol import COLUMN_STEP, Array, Csr
 from distgpu.runtime.spread import Spread
 
-NOTHING = np.iinfo(np.uint64).max
+NOTHING = ~np.uint64(0)
 GATHERED_COPIES = 4
 """Of other workers' vectors, while they are sent and multiplied."""
 

@@ -8,6 +8,7 @@ from operator import add
 from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial import Chebyshev
 from scipy.linalg import cho_solve_banded, cholesky_banded
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import reverse_cuthill_mckee
@@ -20,8 +21,10 @@ from distgpu.spectral.chance import STRENGTH, uniform
 from distgpu.spectral.matrix import NOTHING, Matrix
 
 BAND_VALUES, MOST_FACTORISED = (1 << 16, 1 << 22), 1 << 17
-JUMPS, SWEEPS = 4, 1
-DAMPING, OVERSHOOT = 0.8, 1.5
+JUMPS = 4
+STEPS = np.reciprocal(Chebyshev.basis(3, domain=(0.12, 2)).roots()).tolist()
+"""Jacobi steps of these lengths damp all but the lowest eigenvalues most."""
+OVERSHOOT = 1.4
 """A correction that is constant on each group is too stiff, so it falls short."""
 
 
@@ -57,14 +60,17 @@ class Hierarchy:
             band = self._band
             return band.solve(right, shift) if band else right / (self._last_diagonal + shift)
         matrix, diagonal, down, up = self._levels[depth]
-        steps, shifts = DAMPING / (diagonal + shift), matrix.xp.full(right.shape[1], shift)
-        x = right * steps
-        for _ in range(SWEEPS - 1):
-            x -= matrix.times(x, less=right, plus=x, factors=shifts) * steps
-        excess = down.times(matrix.times(x, less=right, plus=x, factors=shifts))
-        x -= up.times(self.solve(excess, shift, depth + 1) * OVERSHOOT)
-        for _ in range(SWEEPS):
-            x -= matrix.times(x, less=right, plus=x, factors=shifts) * steps
+        scales, shifts = 1 / (diagonal + shift), matrix.xp.full(right.shape[1], shift)
+
+        def excess(x: Array) -> Array:
+            return matrix.times(x, less=right, plus=x, factors=shifts)
+
+        x = right * (scales * STEPS[0])
+        for step in STEPS[1:]:
+            x -= excess(x) * (scales * step)
+        x -= up.times(self.solve(down.times(excess(x)), shift, depth + 1) * OVERSHOOT)
+        for step in STEPS:
+            x -= excess(x) * (scales * step)
         return x
 
 

@@ -6,6 +6,7 @@ corrections. A block finds every copy of a repeated eigenvalue, where one vector
 
 import math
 from functools import cached_property, partial
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -84,8 +85,8 @@ class Solver:
             first = int(is_open.argmax()) // COLUMN_STEP * COLUMN_STEP
             scales = self._backend.asarray(1 / np.maximum(lengths[first:], ROUNDING))
             residuals, corrections = residuals[:, first:] * scales, basis[:, columns.corrections]
-            corrections[:, :first] = 0
-            corrections[:, first:] = self._corrected(residuals, values[first:])
+            settled, corrections[:, :first] = basis[:, : columns.kept.stop], 0
+            corrections[:, first:] = self._corrected(residuals, values[first:], settled)
         return Eigen(values[:wanted], lengths[:wanted], is_converged, n_iter, done)
 
     def _improve(self, basis: Array, columns: Columns) -> tuple[np.ndarray, Array, np.ndarray]:
@@ -95,8 +96,7 @@ class Solver:
         products = tiles.sum(
             lambda tile: xp.stack([matmul(basis[tile].T, side[tile]) for side in (basis, image)])
         )
-        solve = partial(rayleigh_ritz, np if columns.width <= HOST_WIDTH else xp, products, columns)
-        values, turn = tiles.peers.once(partial(on_one_thread, solve) if xp is np else solve)
+        values, turn = tiles.peers.once(partial(_solved, xp, products, columns))
         values = np.pad(values, (0, size - len(values)), "edge")
         to_kept, to_vectors, factors = map(backend.asarray, (turn, turn[:, :size], values))
         residuals = xp.empty((len(basis), size))
@@ -114,15 +114,28 @@ class Solver:
         own, beyond = values[:wanted], values[wanted] - lengths[wanted]
         return np.maximum(self._tolerance * np.maximum(beyond - own, LEAST_GAP * own), ROUNDING)
 
-    def _corrected(self, residuals: Array, values: np.ndarray) -> Array:
+    def _corrected(self, residuals: Array, values: np.ndarray, settled: Array) -> Array:
         if values[-1] >= self._laplacian.easy_cut:
             return self._laplacian.easily_corrected(residuals, values)
         # With no shift, corrections would be all null vectors. In steps, it is seldom factorised.
-        wish = max(values[len(values) // 4], ROUNDING * SHIFT_STEP)
-        return self._hierarchy.solve(
-            residuals, SHIFT_STEP ** math.floor(math.log(wish, SHIFT_STEP))
-        )
+        exponent = math.log(max(values[len(values) // 4], ROUNDING * SHIFT_STEP), SHIFT_STEP)
+        found = self._hierarchy.solve(residuals, SHIFT_STEP ** math.floor(exponent))
+        # What the basis has already would drown the rest, once both are squared.
+        matmul = self._backend.matmul
+        shared = self._tiles.sum(lambda tile: matmul(settled[tile].T, found[tile]))
+        shared = self._backend.asarray(shared)
+        for tile in self._tiles:
+            found[tile] -= matmul(settled[tile], shared)
+        return found
 
     @cached_property
     def _hierarchy(self) -> Hierarchy:
         return Hierarchy(self._laplacian.sparse(), self._roots, self._seed)
+
+
+def _solved(
+    xp: ModuleType, products: np.ndarray, columns: Columns
+) -> tuple[np.ndarray, np.ndarray]:
+    if xp is np or columns.width <= HOST_WIDTH:
+        return on_one_thread(rayleigh_ritz, np, products, columns)
+    return rayleigh_ritz(xp, products, columns)

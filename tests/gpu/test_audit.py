@@ -16,7 +16,7 @@ from distgpu.backend.links import Links
 from distgpu.backend.lists import MEMBERS, Lists, Standing
 from distgpu.backend.metrics import DISTANCES, EUCLIDEAN, Terms
 from distgpu.backend.precision import FLOAT32
-from distgpu.backend.protocol import Rows
+from distgpu.backend.protocol import Csr, Rows
 from distgpu.backend.select import count_gpus, get_backend
 from distgpu.backend.selection import Neighbours
 from tests.gpu.audit import audit, name_of
@@ -102,6 +102,14 @@ def graph_index_workload():
     backend.beam_search(rows, rows, links, 1, 1, EUCLIDEAN)
 
 
+def spectral_workload():
+    x, matrix = (
+        np.ones((1, 4), np.float32),
+        Csr(np.arange(2), np.zeros(1, np.int32), np.ones(1, "f4")),
+    )
+    get_backend("gpu").spmm(matrix, x, x, x, x[0])
+
+
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_float32_kernels(architecture, monkeypatch):
     with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
@@ -109,6 +117,7 @@ def test_float32_kernels(architecture, monkeypatch):
         neighbour_workload(monkeypatch.setattr)
         graph_index_workload()
         index_workload()
+        spectral_workload()
         matrix_workload(everything=architecture == 90)
     get_backend.cache_clear()
     reports = audit(architecture, launches)

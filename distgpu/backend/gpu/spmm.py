@@ -7,8 +7,8 @@ from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.protocol import COLUMN_STEP, Array, Csr
 
 STRIP, STEP = tl.constexpr(32), tl.constexpr(COLUMN_STEP)
-GATHERED_BYTES = 4096
-"""What a warp asks of memory at once."""
+ENTRIES, GATHERS = tl.constexpr(16), tl.constexpr(2)
+"""With as many entries as a warp has threads, Triton would shuffle the vectors to meet them."""
 
 
 @Kernel
@@ -23,7 +23,6 @@ def _spmm(
     factors: tl.tensor,
     steps: tl.tensor,
     strips: tl.tensor,
-    ENTRIES: tl.constexpr,
 ) -> None:
     """The width is given in steps, from which the compiler knows that rows are aligned."""
     row, width = (tl.program_id(0) // strips.to(tl.int32)).to(tl.int64), steps * STEP
@@ -36,11 +35,13 @@ def _spmm(
     if less is not None:
         rest -= tl.load(less + places, inside)
     sums = tl.full((ENTRIES, STRIP), 0, out.dtype.element_ty)
-    for first in range(start, end, ENTRIES):
-        entries = (first + tl.arange(0, ENTRIES))[:, None]
-        others = tl.load(columns + entries, entries < end, 0).to(tl.int64)
-        values = tl.load(x + others * width + strip[None, :], (entries < end) & inside[None, :], 0)
-        sums += tl.load(weights + entries, entries < end, 0) * values
+    for first in range(start, end, GATHERS * ENTRIES):
+        for gather in tl.static_range(GATHERS):
+            entries = (first + gather * ENTRIES + tl.arange(0, ENTRIES))[:, None]
+            exists = entries < end
+            others = tl.load(columns + entries, exists, 0)
+            values = tl.load(x + others * width + strip[None, :], exists & inside[None, :], 0)
+            sums += tl.load(weights + entries, exists, 0) * values
     tl.store(out + places, rest + tl.sum(sums, 0), inside)
 
 
@@ -56,7 +57,6 @@ def spmm(
     _spmm(
         count * strips,
         *(out, *matrix, x, less, plus, factors, width // COLUMN_STEP, strips),
-        ENTRIES=GATHERED_BYTES // (STRIP.value * x.itemsize),
         num_warps=1,
     )
     return out
