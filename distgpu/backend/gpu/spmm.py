@@ -7,7 +7,7 @@ from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.protocol import COLUMN_STEP, Array, Csr
 
 STRIP, STEP = tl.constexpr(32), tl.constexpr(COLUMN_STEP)
-ENTRIES, GATHERS = tl.constexpr(16), tl.constexpr(2)
+ENTRIES = tl.constexpr(16)
 """With as many entries as a warp has threads, Triton would shuffle the vectors to meet them."""
 
 
@@ -23,6 +23,7 @@ def _spmm(
     factors: tl.tensor,
     steps: tl.tensor,
     strips: tl.tensor,
+    GATHERS: tl.constexpr,
 ) -> None:
     """The width is given in steps, from which the compiler knows that rows are aligned."""
     row, width = (tl.program_id(0) // strips.to(tl.int32)).to(tl.int64), steps * STEP
@@ -37,7 +38,7 @@ def _spmm(
     sums = tl.full((ENTRIES, STRIP), 0, out.dtype.element_ty)
     for first in range(start, end, GATHERS * ENTRIES):
         for gather in tl.static_range(GATHERS):
-            entries = (first + gather * ENTRIES + tl.arange(0, ENTRIES))[:, None]
+            entries = tl.arange(0, ENTRIES)[:, None] + gather * ENTRIES + first
             exists = entries < end
             others = tl.load(columns + entries, exists, 0)
             values = tl.load(x + others * width + strip[None, :], exists & inside[None, :], 0)
@@ -57,6 +58,7 @@ def spmm(
     _spmm(
         count * strips,
         *(out, *matrix, x, less, plus, factors, width // COLUMN_STEP, strips),
+        GATHERS=8 // x.itemsize,
         num_warps=1,
     )
     return out
