@@ -88,7 +88,7 @@ def read_arguments(
 
 
 def _read(key: str, value: Any, words: Collection[str], scope: Scope) -> Any:
-    if value is None or (isinstance(value, str) and value in words):
+    if value is None or isinstance(value, Input) or (isinstance(value, str) and value in words):
         return value
     with within(f"{key} (an array, or one of {', '.join(words)})" if words else key, key):
         if key in ARRAY_DIMENSIONS:

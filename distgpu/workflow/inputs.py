@@ -24,6 +24,7 @@ class Promise(NamedTuple):
 class Earlier(NamedTuple):
     """A checked step, as later ones see it."""
 
+    kind: str
     promise: Promise
     arguments: Mapping[str, Any]
     rows: Mapping[str, "Input"]
@@ -104,10 +105,30 @@ class EarlierArray(FromStep):
 
 @dataclass(frozen=True)
 class EarlierModel(FromStep):
+    """Or a graph: what the step's call returned."""
+
     arguments: Mapping[str, Any]
 
     def open(self, results: Results) -> Any:
         return results[self.step].result
+
+
+@dataclass(frozen=True)
+class GivenGraph(Input):
+    """An earlier step's graph or a saved one, in place of the rows that it links."""
+
+    graph: Input
+    rows: Input
+
+    def open(self, results: Results) -> Any:
+        return self.graph.open(results)
+
+    def parts(self) -> Iterator[Input]:
+        yield self.graph
+
+    @property
+    def origin(self) -> Input:
+        return self.rows
 
 
 @dataclass(frozen=True)

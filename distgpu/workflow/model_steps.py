@@ -18,6 +18,7 @@ from distgpu.workflow.arguments import (
     require_method,
     require_width,
 )
+from distgpu.workflow.checks import within
 from distgpu.workflow.inputs import Promise, saved_arrays
 from distgpu.workflow.operation import Arguments, Operation, Quality
 from distgpu.workflow.scope import Scope
@@ -30,8 +31,8 @@ class Fit(Operation):
         self,
         estimator: type,
         per_row: Sequence[str],
-        others: Sequence[str],
         figures: Callable[[Any], dict[str, str]],
+        others: Sequence[str] = (),
         words: Mapping[str, Collection[str]] | None = None,
     ) -> None:
         self.call, self.per_row, self._others = estimator, per_row, others
@@ -69,6 +70,21 @@ class Fit(Operation):
 
     def _construct(self, arguments: Arguments) -> Any:
         return self.call(**{key: arguments[key] for key in self._own})
+
+
+class FitToGraph(Fit):
+    """Its `data` may also be a graph. Its last job's results are its per-row arrays."""
+
+    def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
+        with within("data", "data"):
+            graph = scope.graph(step.get("data"))
+        return Operation.check(self, {**step, "data": graph} if graph else step, scope)
+
+    def promise(self, arguments: Arguments, target: Location) -> Promise:
+        return promised(target, self.per_row, per_row_shapes(self.jobs(arguments)[-1]))
+
+    def jobs(self, arguments: Arguments) -> Sequence[Job]:
+        return self._construct(arguments).jobs_for_fit(arguments["data"])
 
 
 class Apply(Operation):

@@ -10,6 +10,8 @@ from distgpu.kmeans.estimator import KMeans
 from distgpu.kmeans.parameters import SEEDINGS
 from distgpu.neighbors.duplicates import Duplicates, duplicates_request, find_duplicates
 from distgpu.neighbors.graph import Graph, graph_request, knn_graph
+from distgpu.spectral.base import Spectral
+from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
 from distgpu.workflow.function_steps import Build, Compute
 from distgpu.workflow.id_steps import IdsOf
 from distgpu.workflow.index_steps import Add, BuildIndex, Evaluate, Search
@@ -20,7 +22,7 @@ from distgpu.workflow.matrix_jobs import (
     neighbours_job,
     neighbours_shapes,
 )
-from distgpu.workflow.model_steps import Apply, Fit
+from distgpu.workflow.model_steps import Apply, Fit, FitToGraph
 from distgpu.workflow.operation import Operation
 
 
@@ -52,6 +54,15 @@ def _duplicates_figures(found: Duplicates) -> dict[str, str]:
     }
 
 
+def _spectral_figures(model: Spectral) -> dict[str, str]:
+    (n_rows, width), count = model.embedding_.shape, model.n_connected_components_
+    return {
+        "rows": f"{n_rows:,}, in {count:,} connected component{'s' * (count != 1)}",
+        "vectors": f"{width:,}, with eigenvalues up to {model.eigenvalues_.max():.3g}",
+        "rounds": f"{model.n_iter_}" + " (not converged)" * (not model.converged_),
+    }
+
+
 OPERATIONS: dict[str, Operation] = {
     "kmeans": Fit(
         KMeans,
@@ -79,6 +90,10 @@ OPERATIONS: dict[str, Operation] = {
         Duplicates.array_names,
         _duplicates_figures,
         row_numbers="duplicate_of",
+    ),
+    "spectral_embedding": FitToGraph(SpectralEmbedding, ["embedding"], _spectral_figures),
+    "spectral_clustering": FitToGraph(
+        SpectralClustering, ["embedding", "labels"], _spectral_figures
     ),
     "ivf_pq": BuildIndex(IVFPQ),
     "ivf_flat": BuildIndex(IVFFlat),

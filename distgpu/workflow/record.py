@@ -75,6 +75,7 @@ class StepRecord(Timed):
         return lines
 
     def _measure(self, stage: str, done: int, name: str, value: float) -> None:
+        stage = stage.partition(",")[0]  # The rest may change from round to round.
         curve = next((curve for curve in self.convergence if curve["stage"] == stage), None)
         if curve is None:
             curve = {"stage": stage, "measure": name, "rounds": [], "values": []}

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,24 @@ import numpy as np
 
 from distgpu.formats.listing import place_of
 from distgpu.formats.location import Location
+from distgpu.formats.saved import read_result
 from distgpu.formats.stamps import stamp
 from distgpu.loading import load
+from distgpu.neighbors.graph import Graph
 from distgpu.neighbors.results import RowArrays
 from distgpu.runtime.dataset import Dataset, open
 from distgpu.runtime.inputs import as_input
 from distgpu.workflow.checks import quote, require_keys, require_known, within
-from distgpu.workflow.inputs import Earlier, EarlierArray, EarlierModel, Input, Selection, Stored
+from distgpu.workflow.inputs import (
+    Earlier,
+    EarlierArray,
+    EarlierModel,
+    GivenGraph,
+    Input,
+    Selection,
+    Stored,
+    stand_ins,
+)
 from distgpu.workflow.places import read_path, read_place, read_storage_options
 from distgpu.workflow.promised import PromisedRows
 
@@ -58,6 +70,27 @@ class Scope:
         if isinstance(model, RowArrays):
             raise ValueError(f"{location} is not a model, but the result of {model.saved_kind}.")
         return Stored(model, str(location), [location], [before])
+
+    def graph(self, value: Any) -> Input | None:
+        """None if it names anything else."""
+        if reference := self._reference(value):
+            return self._earlier_graph(*reference)
+        with suppress(ValueError, OSError):  # Opening it as rows says what is wrong.
+            before = self._stamp(location := read_place(value, self.folder))
+            saved = read_result(location.url, storage_options=location.options)
+            if saved.kind == Graph.saved_kind:
+                graph = Stored(Graph.from_saved(saved), str(location), [location], [before])
+                rows = replace(graph, stand_in=Dataset(saved.source("indices")))
+                return GivenGraph(graph.stand_in, graph.described, graph, rows)
+        return None
+
+    def _earlier_graph(self, step: str, array: str) -> Input | None:
+        if array or (earlier := self.earlier[step]).kind != Graph.saved_kind:
+            return None
+        arrays = [self._earlier_array(step, name, 2) for name in Graph.array_names]
+        stand_in = Graph(stand_ins(earlier.arguments), {}, [own.stand_in for own in arrays])
+        graph = EarlierModel(stand_in, f"${step}", step, earlier.arguments)
+        return GivenGraph(stand_in, graph.described, graph, arrays[0].origin)
 
     def _stored(self, path: Any, options: dict[str, Any], ndim: int | None) -> Input:
         storage = read_storage_options(options.pop("storage_options", None))

@@ -206,7 +206,7 @@ def _read_step(
             (table := Table(folder.stand_in, origin, operation.per_row, numbered)).check()
     target = Location.of((output / name).url, output.options)  # follows a symbolic link
     promise = operation.promise(stand_ins(arguments), target)
-    scope.earlier[name] = Earlier(promise, arguments, rows, numbered)
+    scope.earlier[name] = Earlier(kind, promise, arguments, rows, numbered)
     receipt = output / RECEIPTS / f"{name}.json"
     return Step(name, kind, arguments, target, checkpoint_folder(output, name), receipt, table)
 

@@ -97,6 +97,12 @@ def check_curate(output):
     assert adjusted_rand_score(load_digits().target[200:][rows], joined["labels_topic"]) > 0.55
 
 
+def check_spectral(output):
+    labels = read_array(output / "clusters/labels")
+    assert adjusted_rand_score(load_digits().target[:200], labels) > 0.55
+    assert "coloured by the labels of step clusters" in (output / "report.html").read_text()
+
+
 @pytest.mark.parametrize("sample", sorted(path.stem for path in SAMPLES.glob("*.yaml")))
 def test_every_sample_runs_with_digits_for_its_images(tmp_path, sample):
     """Its results are held to the function above that is named for it, if there is one."""

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from jsonschema import Draft7Validator
 from typer.testing import CliRunner
@@ -10,7 +11,7 @@ from distgpu.cli import app
 from distgpu.workflow.document import read_document
 from distgpu.workflow.operations import OPERATIONS
 from distgpu.workflow.steps import read_workflow
-from tests.workflow.helpers import FIT, PREDICT, SAMPLES, write_workflow
+from tests.workflow.helpers import FIT, PREDICT, SAMPLES, write_array, write_workflow
 
 SEARCH = {"name": "found", "run": "search", "model": "index", "k": 3}
 
@@ -78,7 +79,8 @@ def test_mistakes_are_marked(validator, change):
     assert not validator.is_valid({"output": "out", "steps": [FIT]} | change)
 
 
-def test_each_default_is_valid_and_each_choice_is_one_that_a_run_takes(validator, tmp_path, rows):
+def test_each_default_is_valid_and_each_choice_is_one_that_a_run_takes(validator, tmp_path):
+    write_array(tmp_path / "rows.zarr", np.eye(300))
     for kind in OPERATIONS:
         keys = validator.schema["definitions"][kind]["properties"]
         for key, schema in keys.items():
