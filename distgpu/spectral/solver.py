@@ -80,7 +80,8 @@ class Solver:
         values, residuals, lengths = self._improve(basis, columns)
         is_open = lengths[:wanted] > self._allowed(values, lengths, wanted)
         n_iter, is_converged = eigen.n_iter + 1, not is_open.any()
-        report(Advanced(f"eigenvectors, {wanted - is_open.sum():,} of {wanted:,} found", n_iter))
+        stage = f"eigenvectors, {wanted - is_open.sum():,} of {wanted:,} found"
+        report(Advanced(stage, n_iter, measure=("residual", float(lengths[:wanted].max()))))
         if not (done := is_converged or n_iter == MOST_ROUNDS):
             first = int(is_open.argmax()) // COLUMN_STEP * COLUMN_STEP
             scales = self._backend.asarray(1 / np.maximum(lengths[first:], ROUNDING))

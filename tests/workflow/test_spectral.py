@@ -48,6 +48,8 @@ def test_rows_an_earlier_graph_and_a_saved_one_give_what_the_calls_give(tmp_path
 
     _, groups, layout, *_ = read_record(tmp_path / "out")["steps"]
     assert (groups["sizes"]["rows"], layout["quality"]["converged"]) == (100, True)
+    (curve,) = layout["convergence"]
+    assert curve["values"][-1] == expected.residuals_.max()
     page = (tmp_path / "out/report.html").read_text()
     assert [page.count(f"labels of step {name}.") for name in ("groups", "clusters")] == [2, 1]
     distgpu.knn_graph(rows, 12).save(tmp_path / "saved")

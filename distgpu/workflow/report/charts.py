@@ -11,7 +11,10 @@ from distgpu.workflow.report.axes import Axis
 MOST_POINTS, MOST_BARS = 400, 20
 LOGARITHMIC_SPAN = 30
 """Values whose largest is so many times their smallest get a logarithmic axis."""
-_EXPLAINED = {"shift": "How far the centres moved each round"}
+_EXPLAINED = {
+    "shift": "How far the centres moved each round",
+    "residual": "The largest residual of an eigenvector after each round",
+}
 
 Point = tuple[float, float]
 
