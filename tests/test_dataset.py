@@ -241,6 +241,13 @@ def test_a_dask_dataframe_stays_on_the_workers(client):
     expected = distgpu.nearest(X[KEEP], X[:9])
     for own in frame, frame.persist():
         assert_array_equal(da.compute(*distgpu.nearest(own, X[:9])), expected)
+    shuffled = frame.rename(columns=str).sort_values("1", shuffle_method="p2p")
+    _, found = distgpu.nearest(shuffled, X[:9])
+    assert_array_equal(found, expected[1][X[KEEP, 1].argsort()])
+    with pytest.raises(ValueError, match="persisted or shuffled"):
+        distgpu.open(shuffled, id_column="name")
+    rows = distgpu.open(frame, id_column="name")
+    assert_array_equal(rows.ids_of(distgpu.knn(X[KEEP][:3], rows, 1)[1][:, 0]), IDS[KEEP][:3])
 
 
 def test_a_dask_dataframe_follows_a_tables_rules(stored, tmp_path):
@@ -248,6 +255,9 @@ def test_a_dask_dataframe_follows_a_tables_rules(stored, tmp_path):
     for own in frame, frame["vector"]:
         assert_array_equal(da.compute(*distgpu.nearest(own, X[:9])), distgpu.nearest(X, X[:9]))
     assert_array_equal(stored[frame["note"] == "a"].ids, IDS[::2])
+    kept = distgpu.open(frame, id_column="id")[KEEP]
+    assert_array_equal(kept, X[KEEP])
+    assert_array_equal(kept.ids, IDS[KEEP])
     wide = dd.from_pandas(pd.DataFrame(X).assign(label=1), npartitions=2)
     with pytest.raises(ValueError, match="'label' may not belong"):
         distgpu.nearest(wide, X[:9])

@@ -31,19 +31,22 @@ def choose(
 ) -> tuple[Layout, Layout | None]:
     """Those of the rows and of any ids. `whole` names the integers, where types do not."""
     table, ids = _Table(schema, place), None
-    if request.id_column is not None:
-        kind = table.type_of(request.id_column)
+    id_column = None if request.id_column is None else table.spelt(request.id_column)
+    if id_column is not None:
+        kind = table.type_of(id_column)
         if not (_is_text(kind) or pa.types.is_integer(kind)):
             raise ValueError(
-                f"Column {request.id_column!r} of {place} holds {kind}, and ids must be integers "
+                f"Column {id_column!r} of {place} holds {kind}, and ids must be integers "
                 "or strings."
             )
-        ids = table.single(request.id_column)
+        ids = table.single(id_column)
     column = request.column
     if column is None:
-        column = table.plausible(request.id_column, whole)
-    elif isinstance(column, str) and column not in table.types:
-        names = (name for name in table.types if name != request.id_column)
+        column = table.plausible(id_column, whole)
+    elif not isinstance(column, str):
+        column = tuple(map(table.spelt, column))
+    elif (column := table.spelt(column)) not in table.types:
+        names = (name for name in table.types if name != id_column)
         column = tuple(name for name in names if fnmatchcase(name, str(column))) or column
     rows = table.single(column) if isinstance(column, str) else table.dimensions(column)
     is_cast = request.dtype is not None and rows.dtype != TEXT
@@ -55,6 +58,13 @@ class _Table:
         self.types = dict(zip(schema.names, map(_plain, schema.types), strict=True))
         self._counts, self._place = Counter(schema.names), place
         self._index = (schema.pandas_metadata or {}).get("index_columns", [])
+
+    def spelt(self, name: str) -> str:
+        """As the table has it, if only its case differs."""
+        if name in self.types:
+            return name
+        alike = [own for own in self.types if own.casefold() == name.casefold()]
+        return alike[0] if len(alike) == 1 else name
 
     def type_of(self, name: str) -> pa.DataType:
         if name not in self.types:
@@ -103,7 +113,10 @@ class _Table:
         # A dimension with a word in it must not be passed over as text.
         if series := _series(numbers):
             known = set(numbers)
-            numbers = [name for name in types if name in known or _stem(name) == series]
+            names = list(types)
+            if series == "#":  # With no names to go by, text at either end is no dimension.
+                names = names[names.index(numbers[0]) : names.index(numbers[-1]) + 1]
+            numbers = [name for name in names if name in known or _stem(name) == series]
         if whole is None:
             whole = {name for name in numbers if pa.types.is_integer(types[name])}
         if odd := _odd_ones(numbers, whole):

@@ -10,10 +10,11 @@ from distgpu.formats.file import File
 
 BLOCK_BYTES = 8 << 20
 LONGEST_ROW_BYTES = 64 << 20
-_QUOTE, _RETURN = b'"\r'
+_QUOTE, _RETURN, _SPACE = b'"\r '
 _FILLER = b" \t\r\n\x1a,;|"
 """All that a spreadsheet's unused rows hold."""
 _TAIL_BYTES = 1 << 20
+_SUMMARY = re.compile(r"(Total|TOTAL|Grand [Tt]otal|Subtotal|Sum|SUM|Average|Mean)s?:?")
 
 
 class Span(NamedTuple):
@@ -32,6 +33,8 @@ def row_spans(block: bytes, newline: bytes) -> tuple[np.ndarray, np.ndarray]:
         ends = ends[np.flatnonzero(values == _QUOTE).searchsorted(ends) % 2 == 0]
     starts = np.r_[0, ends + 1][:-1]
     is_filled = ends - starts > (values[ends - 1] == _RETURN)
+    for row in np.flatnonzero(values[starts] == _SPACE):
+        is_filled[row] = bool(block[starts[row] : ends[row]].strip(b" \r"))
     return starts[is_filled], ends[is_filled] + 1
 
 
@@ -54,9 +57,7 @@ def survey(file: File, start: Span, newline: bytes, delimiter: str) -> list[Span
     spans, size = [start], BLOCK_BYTES
     with file.opened() as handle:
         tail_start = max(start.offset, file.size - _TAIL_BYTES)
-        tail = handle.bytes_at(tail_start, _TAIL_BYTES)
-        last = len(tail.rstrip(_FILLER))
-        end = tail_start + (last and last + len(re.split(rb"[\r\n\x1a]", tail[last:])[0]))
+        end = tail_start + _used_length(handle.bytes_at(tail_start, _TAIL_BYTES), file, delimiter)
         while (offset := spans[-1].offset) < end:
             block = handle.bytes_at(offset, min(size, end - offset))
             is_last = offset + len(block) == end
@@ -76,9 +77,24 @@ def survey(file: File, start: Span, newline: bytes, delimiter: str) -> list[Span
                     Span(min(offset + length, end), rows + len(ends), earlier + int(lines))
                 )
             size = BLOCK_BYTES if len(ends) else 2 * size
+            if is_last:
+                break
             if size > LONGEST_ROW_BYTES:
                 raise too_long(file, spans[-1].lines + 1)
     return spans
+
+
+def _used_length(tail: bytes, file: File, delimiter: str) -> int:
+    """Of a file's last bytes, up to the end of its last row."""
+    last = len(tail.rstrip(_FILLER))
+    start = max(tail.rfind(newline, 0, last) for newline in b"\r\n") + 1
+    label = next(filter(None, cells_of(tail[start:last].decode(errors="replace"), delimiter)), "")
+    if _SUMMARY.fullmatch(label):
+        raise ValueError(
+            f"The last row of {file} is called {label!r}, and may sum up the others. Delete it, or "
+            "if it is a row like them, move it up."
+        )
+    return last and last + len(re.split(rb"[\r\n\x1a]", tail[last:])[0])
 
 
 def too_long(file: File, line: int) -> ValueError:

@@ -15,15 +15,15 @@ from distgpu.formats.csv_shape import Shape, shape_of
 from distgpu.formats.file import File
 from distgpu.formats.source import TEXT, Opened, Request, row_bytes
 
-_BLOCK_COPIES = 4
-"""The text as it is fetched, and unquoted in buffers that grow."""
+_BLOCK_COPIES = 5
+"""The text as it is fetched, without its blank lines, and unquoted in buffers that grow."""
 _CELL_BYTES = 8
 _COLUMN_BYTES = 4 << 10
 _ID = np.dtype(np.int64)
 
 
 def open_csv(file: File, request: Request) -> Opened | None:
-    if (shape := shape_of(file, request)) is None:
+    if (shape := shape_of(file, request.id_column)) is None:
         return None
     layout, ids = choose(shape.schema, request, file, shape.whole)
     spans = survey(file, shape.start, shape.dialect.newline, shape.dialect.delimiter)
@@ -32,7 +32,7 @@ def open_csv(file: File, request: Request) -> Opened | None:
     if layout.row_shape is None:
         lists = next(CsvRows(file, shape, layout._replace(row_shape=(1,)), spans).blocks())
         layout = with_length(layout, list_length(lists), file)
-    if ids and request.id_column in shape.whole:
+    if ids:
         texts = CsvRows(file, shape, ids, spans).blocks()
         ids = ids._replace(dtype=_ID) if all(map(_are_integers, texts)) else ids
     id_rows = CsvRows(file, shape, ids, spans) if ids else None
@@ -42,9 +42,17 @@ def open_csv(file: File, request: Request) -> Opened | None:
 def _are_integers(texts: pa.Array) -> bool:
     """Whether they would be written the same again, which 007 would not."""
     try:
-        return texts.cast(pa.int64()).cast(pa.string()).equals(texts)
+        return _integers(texts).cast(pa.string()).equals(_without_point(texts))
     except pa.ArrowInvalid:
         return False
+
+
+def _without_point(texts: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(texts, r"[.,]0+$", "")
+
+
+def _integers(texts: pa.Array) -> pa.Array:
+    return _without_point(texts).cast(pa.int64())
 
 
 class CsvRows(ColumnRows):
@@ -52,9 +60,10 @@ class CsvRows(ColumnRows):
         self._offsets, edges, self._lines = np.array(spans).T.copy()
         super().__init__(file, layout, edges)
         self._dialect = shape.dialect
+        self._has_blanks = self._lines[-1] - self._lines[0] > edges[-1]
         self._places = {name: shape.schema.get_field_index(name) for name in layout.names}
         text, rows = (int(np.diff(own).max()) for own in (self._offsets, edges))
-        parsed = rows * row_bytes(self.shape, TEXT if self.dtype == TEXT else _ID)
+        parsed = rows * row_bytes(self.shape, TEXT if self.dtype in (TEXT, _ID) else _ID)
         self.overhead = (1 + layout.is_list) * (
             _BLOCK_COPIES * text + parsed
         ) + 2 * self._step_bytes
@@ -70,7 +79,7 @@ class CsvRows(ColumnRows):
             first, end = self._edges[index : index + 2].tolist()
             text = self._text(index)
             try:
-                batch = self._parsed(text)
+                batch = self._parsed(self._without_blanks(text))
             except pa.ArrowInvalid as error:
                 raise self._first_fault(text, first) or self._file.damaged(error, first) from None
             if len(batch) != end - first:
@@ -87,9 +96,17 @@ class CsvRows(ColumnRows):
         with self._file.opened() as handle:
             return handle.bytes_at(start, stop - start)
 
+    def _without_blanks(self, text: bytes) -> bytes:
+        """pyarrow passes over an empty line, but not one of spaces."""
+        if not self._has_blanks:
+            return text
+        text += self._dialect.newline
+        spans = zip(*row_spans(text, self._dialect.newline), strict=True)
+        return b"".join(text[start:end] for start, end in spans)
+
     def _parsed(self, text: bytes) -> pa.RecordBatch:
         dialect, places = self._dialect, list(map(str, self._places.values()))
-        is_text = self.dtype == TEXT or self._layout.is_list
+        is_text = self.dtype in (TEXT, _ID) or self._layout.is_list
         value_type = pa.string() if self.dtype == TEXT else pa.from_numpy_dtype(self._parsed_type)
         names = list(map(str, range(dialect.n_columns)))
         table = csv.read_csv(
@@ -111,6 +128,8 @@ class CsvRows(ColumnRows):
         if self._layout.is_list:
             spaced = pc.replace_substring(pc.ascii_trim(column, "[] \r\n"), ",", " ")
             column = pc.ascii_split_whitespace(spaced).cast(pa.list_(value_type))
+        elif self.dtype == _ID:
+            column = _integers(column)
         return pa.record_batch([column], list(self._places))
 
     @property

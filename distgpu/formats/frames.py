@@ -12,14 +12,15 @@ from distgpu.formats.source import Request
 _SAMPLE_ROWS = 256
 
 
-def layout_of(frame: Any, place: str) -> Layout:
-    """Of a DataFrame or a Series that has some rows."""
+def layouts_of(frame: Any, request: Request, place: str) -> list[Layout]:
+    """Those of the rows and of any ids, in a DataFrame or a Series that is not empty."""
     batch = _batch(frame.head(_SAMPLE_ROWS), None, place)
-    layout, _ = choose(batch.schema, Request(), place)
+    layout, ids = choose(batch.schema, request, place)
     if layout.row_shape is None:
-        return with_length(layout, list_length(batch[layout.names[0]]), place)
-    is_narrow = frame.ndim == 2 and layout.row_shape == ()
-    return layout._replace(row_shape=(1,)) if is_narrow else layout
+        layout = with_length(layout, list_length(batch[layout.names[0]]), place)
+    elif frame.ndim == 2 and layout.row_shape == () and request.column is None:
+        layout = layout._replace(row_shape=(1,))
+    return [layout, ids] if ids else [layout]
 
 
 def rows_of(frame: Any, layout: Layout, place: str, first_row: int) -> np.ndarray:
@@ -42,6 +43,8 @@ def _batch(frame: Any, names: tuple[str, ...] | None, place: str) -> pa.RecordBa
             try:
                 array = pa.array(column, from_pandas=True)
             except pa.ArrowException as error:
+                if names is None:  # It may be none of those that are needed.
+                    continue
                 raise ValueError(f"Column {name!r} of {place} has mixed values: {error}") from None
             arrays.append(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array)
             found.append(str(name))

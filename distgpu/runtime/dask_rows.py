@@ -12,10 +12,11 @@ import dask
 import numpy as np
 from dask.core import istask
 from dask.optimization import cull
-from dask.utils import format_bytes
+from dask.utils import format_bytes, key_split
 
 from distgpu.backend.arrays import pieces_of, to_host
 from distgpu.backend.select import resolve_backend
+from distgpu.formats.source import Source, row_bytes
 from distgpu.runtime.dataset import Dataset, Reading
 from distgpu.runtime.inputs import Input, is_dask, require_chunk_shape, stored_type
 from distgpu.runtime.memory import NoRoomError
@@ -49,11 +50,11 @@ class _Bands:
     def __init__(
         self, name: str, like: Any, widths: list[tuple[int, ...]], bands: list[_Band], margin: int
     ) -> None:
-        are_ids = len(like.shape) == 1 and like.dtype.kind in "iu"  # which a float would round
+        are_ids = len(like.shape) == 1 and like.dtype.kind in "iuO"  # which a float would round
         self.shape, self.dtype = like.shape, like.dtype if are_ids else stored_type(like.dtype)
         self._name, self._widths, self._bands = name, widths, bands
         self.margin = margin
-        self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self._row_bytes = row_bytes(self.shape, self.dtype)
         computed = (band.stop - band.start for band in bands if not band.is_data)
         # A chunk, and the one that it is usually made from.
         self.overhead = 2 * max(computed, default=0) * self._row_bytes
@@ -122,10 +123,18 @@ def as_source(given: Input, client: Any) -> tuple[Input, Any]:
         bands = _bands(held, lambda keys: None)
     elif bands is None:
         bands = _separate_bands(_computed(given))
-    widths: Any = [()] if array.ndim == 1 else [(width,) for width in array.chunks[1]]
     assert bands is not None
-    source = _Bands(given.name, array, widths, bands, 2 * _largest_chunk(array))
-    return given._replace(data=DaskRows(source)), held
+    return given._replace(data=DaskRows(_source_of(array, given.name, bands))), held
+
+
+def lone_source(array: Any, name: str) -> Source | None:
+    """One that needs no cluster, if the array's chunks do not depend on one another."""
+    return None if (bands := _separate_bands(array)) is None else _source_of(array, name, bands)
+
+
+def _source_of(array: Any, name: str, bands: list[_Band]) -> _Bands:
+    widths: Any = [()] if array.ndim == 1 else [(width,) for width in array.chunks[1]]
+    return _Bands(name, array, widths, bands, 2 * _largest_chunk(array))
 
 
 def _largest_chunk(array: Any) -> int:
@@ -155,6 +164,9 @@ def _separate_bands(array: Any) -> list[_Band] | None:
         return None
     (array,) = dask.optimize(array)
     graph, sharers = dict(array.dask), Counter[Any]()
+    # A dataframe's shuffle needs the scheduler, or gives its rows in another order each time.
+    if any("barrier" in key_split(key) for key in graph):
+        return None
 
     def graph_of(keys: list[Any]) -> dict[Any, Any]:
         own = cull(graph, keys)[0]

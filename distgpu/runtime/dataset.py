@@ -227,8 +227,9 @@ def open(
 
     Parameters
     ----------
-    path : a file, folder or pattern, local or an fsspec URL; a list of those; or a Zarr array
-        In Zarr, Parquet, Arrow, .npy, fbin, u8bin, i8bin, fvecs, bvecs, ivecs, HDF5, CSV or TSV.
+    path : a file, folder or pattern, local or an fsspec URL; or a list of those
+        Or a Zarr array or a Dask dataframe. Files may be in
+        Zarr, Parquet, Arrow, .npy, fbin, u8bin, i8bin, fvecs, bvecs, ivecs, HDF5, CSV or TSV.
     column : str or list of str
         The array or the column of lists that holds the rows, or a column for each dimension, as a
         list or as a pattern such as "x*". It is needed only where there is a choice.
@@ -244,6 +245,10 @@ def open(
     from distgpu.formats.opening import open_rows, request_for
 
     request = request_for(column, id_column, dtype, missing_chunks)
+    if hasattr(path, "to_delayed") and hasattr(path, "map_partitions"):
+        from distgpu.runtime.frames import open_frame
+
+        return open_frame(path, request)
     opened, summary, paths = open_rows(path, request, storage_options)
     options = {
         "column": request.column,

@@ -207,7 +207,8 @@ def test_files_that_hold_no_rows_of_numbers(tmp_path):
         ({"a": [[1.0, 2]], "n": [5], "tags": [["x"]]}, {}, [[1, 2]]),
         ({"a": [[1.0]], "b": [[2.0]]}, {}, "several columns of vectors: 'a', 'b'"),
         ({"a": [[1.0]], "a.b": [[2.0, 3]]}, {"column": "a.b"}, [[2, 3]]),
-        ({"a": [[1.0]]}, {"column": "A"}, "no column 'A'. It has 'a'"),
+        ({"a": [[1.0]]}, {"column": "b"}, "no column 'b'. It has 'a'"),
+        ({"a": [[1.0]], "b": [[2.0]]}, {"column": "B"}, [[2]]),
         ({"lat": [1.0], "lon": [2.0], "city": ["x"], "seen": [True]}, {}, [[1, 2]]),
         ({"lat": [1.0], "lon": [2.0], "year": [3]}, {}, "'year' may not belong"),
         ({"lat": [1.0], "lon": [2.0], "year": [3]}, {"column": "*"}, [[1, 2, 3]]),
@@ -241,8 +242,7 @@ def test_a_frames_index_and_a_tensor_column(tmp_path):
 
 def test_ann_benchmarks_files_list_their_arrays(tmp_path):
     with h5py.File(path := tmp_path / "sift.hdf5", "w") as file:
-        file["train"], file["test"], file["loop"] = X, X[:5], file["/"]
-        del file["loop"]
+        file["train"], file["test"] = X, X[:5]
         file.create_dataset("half", X.shape, "f4", chunks=(50, 9))[:120] = X[:120]
     with pytest.raises(ValueError, match="from: 'half', 'test', 'train'"):
         distgpu.open(path)
