@@ -66,11 +66,12 @@ def open_arrow(file: File, request: Request) -> Opened | None:
 
 
 class ArrowRows(ColumnRows):
+    _step_scale = 4  # Nothing is decoded in steps, so longer ones only save calls.
+
     def __init__(
         self, reader: _Reader, schema: pa.Schema, layout: Layout, batches: list[Batch]
     ) -> None:
         file, fields = reader.file, sorted(set(map(schema.get_field_index, layout.names)))
-        self._reader = reader._replace(fields=fields)
         self._starts = np.cumsum([0, *(batch.n_rows for batch in batches)])
         self._offsets = np.array([batch.offset for batch in batches])
         self._has_dictionaries = any(
@@ -85,6 +86,9 @@ class ArrowRows(ColumnRows):
         step = max(1, PIECE_BYTES // row_bytes(shape, layout.dtype))
         is_packed = any(batch.is_compressed for batch in batches)
         is_mapped = file.location.is_local and not is_packed
+        # To leave columns out, pyarrow copies the others, even from a mapped file.
+        is_whole = is_mapped or len(fields) == len(schema)
+        self._reader = reader if is_whole else reader._replace(fields=fields)
         edges = np.r_[:n_rows:step, n_rows] if is_mapped else joined_edges(self._starts, step)
         super().__init__(file, layout, edges)
         self.overhead = _STEP_COPIES * self._step_bytes + _BATCH_RECORD_BYTES * len(batches)
@@ -106,7 +110,9 @@ class ArrowRows(ColumnRows):
             ]:
                 raise self._file.changed()
             first = max(start, int(starts[index]))
-            batch = batch.slice(first - starts[index], stop - first)
+            batch = batch.select(list(dict.fromkeys(self._layout.names))).slice(
+                first - starts[index], stop - first
+            )
             batch.validate(full=True)  # Nothing else checks a list's offsets.
             yield first, batch
             del batch

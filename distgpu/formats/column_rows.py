@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from distgpu.formats.columns import Layout
 from distgpu.formats.file import File, FileRows
-from distgpu.formats.source import pieces_at, row_bytes
+from distgpu.formats.source import pieces_at, row_bytes, staggered
 
 STEP_BYTES = 1 << 20
 """Rows are converted in steps that stay in the processor's cache."""
@@ -27,13 +27,15 @@ class ColumnRows(FileRows):
     """The base of a source over some columns of one file."""
 
     skips_rows = True
+    _step_scale = 1
 
     def __init__(self, file: File, layout: Layout, edges: np.ndarray) -> None:
         assert layout.row_shape is not None
         super().__init__(file, (int(edges[-1]), *layout.row_shape), layout.dtype)
         self._layout, self._edges = layout, edges
-        least = _LEAST_STEP_VALUES if len(layout.names) > 1 else 1
-        self._step = max(least, STEP_BYTES // row_bytes(self.shape, self.dtype))
+        self._step = max(1, self._step_scale * STEP_BYTES // row_bytes(self.shape, self.dtype))
+        if len(layout.names) > 1:
+            self._step = staggered(max(self._step, _LEAST_STEP_VALUES))
 
     @property
     def _step_bytes(self) -> int:

@@ -1,23 +1,27 @@
 """Rows of an HDF5 file, such as those of ann-benchmarks and AnnData."""
 
 import math
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
+from numcodecs import Shuffle
 
-from distgpu.backend.arrays import PIECE_BYTES
 from distgpu.formats.file import REMOTE_COPIES, File, FileRows, Handle, TransferError
 from distgpu.formats.groups import open_group
 from distgpu.formats.raw import RawRows
 from distgpu.formats.source import TEXT, Opened, Request, Source, even_pieces, row_bytes
+from distgpu.formats.zarr_rows import part_of
 
 try:
     import h5py
 except ImportError as error:
     raise ImportError('Reading HDF5 needs h5py. Run: pip install "distgpu[hdf5]"') from error
 
+PIECE_BYTES = 16 << 20
+_DEFLATED = [h5py.h5z.FILTER_DEFLATE], [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE]
 _HEAD_BYTES = 1 << 16
 _CHUNK_COPIES = 4
 """As it is stored, and in the hands of its filters, whose buffers grow by doubling."""
@@ -61,7 +65,8 @@ def _source_of(file: File, fill_missing: bool, name: str, array: h5py.Dataset) -
     if not is_text and array.dtype.kind not in "biuf":
         raise ValueError(f"{name} in {file} holds {array.dtype} values. Store floats or integers.")
     creation = array.id.get_create_plist()
-    for code, _, _, label in map(creation.get_filter, range(creation.get_nfilters())):
+    filters = list(map(creation.get_filter, range(creation.get_nfilters())))
+    for code, _, _, label in filters:
         if not h5py.h5z.filter_avail(code):
             raise ValueError(
                 f"{name} in {file} needs HDF5's filter {code} ({label.decode()}). Name its folder "
@@ -73,9 +78,15 @@ def _source_of(file: File, fill_missing: bool, name: str, array: h5py.Dataset) -
             'values, use missing_chunks="fill".'
         )
     offset = array.id.get_offset() if array.id.get_storage_size() else None
-    if not is_text and offset and array.id.get_type() == h5py.h5t.py_create(array.dtype):
+    is_plain = not is_text and array.id.get_type() == h5py.h5t.py_create(array.dtype)
+    if is_plain and offset:
         return RawRows(file, array.shape, array.dtype, offset)
-    return Hdf5Rows(file, name, array, TEXT if is_text else array.dtype.newbyteorder("="))
+    if is_text:
+        return Hdf5Rows(file, name, array, TEXT)
+    is_deflated = is_plain and not fill_missing and [code for code, *_ in filters] in _DEFLATED
+    return (_DeflatedRows if is_deflated else Hdf5Rows)(
+        file, name, array, array.dtype.newbyteorder("=")
+    )
 
 
 def _first_unwritten(array: h5py.Dataset) -> int | None:
@@ -120,8 +131,38 @@ class Hdf5Rows(FileRows):
                 if (array := root[self._name]).shape != self.shape:
                     raise self._file.changed()
                 for first, end in self.pieces(start, stop):
-                    part = out[first - start : end - start]
-                    if self.dtype == TEXT:
-                        part[...] = array.asstr("utf-8")[first:end]
-                    else:
-                        array.read_direct(part, np.s_[first:end])
+                    self._read(array, first, out[first - start : end - start])
+
+    def _read(self, array: h5py.Dataset, start: int, out: np.ndarray) -> None:
+        rows = slice(start, start + len(out))
+        if self.dtype != TEXT:
+            array.read_direct(out, rows)
+            return
+        try:
+            out[...] = array.asstr("utf-8")[rows]
+        except UnicodeDecodeError as error:
+            raise self._file.damaged(error, start) from None
+
+
+class _DeflatedRows(Hdf5Rows):
+    """Chunks under gzip are unpacked here, since h5py would keep other threads out meanwhile."""
+
+    def _read(self, array: h5py.Dataset, start: int, out: np.ndarray) -> None:
+        shape, stored, is_shuffled = array.chunks, array.dtype, array.shuffle
+        rows = (slice(start, start + len(out)), *map(slice, [0], self.shape[1:]))
+        for region in list(array.iter_chunks(rows)):
+            corner = tuple(own.start - own.start % n for own, n in zip(region, shape, strict=True))
+            skipped_filters, packed = array.id.read_direct_chunk(corner)
+            part = part_of(out, start, region)
+            if skipped_filters:
+                part[...] = array[region]
+                continue
+            try:
+                size = math.prod(shape) * stored.itemsize
+                values = np.frombuffer(zlib.decompress(packed, bufsize=size), np.uint8)
+                if is_shuffled:
+                    values = Shuffle(stored.itemsize).decode(values)
+                chunk = values.view(stored).reshape(shape)
+            except (zlib.error, ValueError) as error:
+                raise self._file.damaged(error, region[0].start) from None
+            part[...] = chunk[region[0].start - corner[0] :][tuple(map(slice, part.shape))]

@@ -9,7 +9,7 @@ import numpy as np
 from distgpu.backend.arrays import PIECE_BYTES
 from distgpu.formats.file import REMOTE_COPIES, File, FileRows, Handle
 from distgpu.formats.listing import suffix_of
-from distgpu.formats.source import Opened, Request, even_pieces, row_bytes
+from distgpu.formats.source import Opened, Request, even_pieces, row_bytes, staggered
 
 _TYPES = {
     ".fbin": "<f4",
@@ -65,13 +65,13 @@ class _ColumnMajorRows(RawRows):
 
     @property
     def overhead(self) -> int:
-        return min(self._piece_rows, self.shape[0]) * self._row_bytes + super().overhead
+        return staggered(min(self._piece_rows, self.shape[0])) * self._row_bytes + super().overhead
 
     def _read(self, handle: Handle, start: int, out: np.ndarray) -> None:
-        columns = np.empty(out.shape[::-1], self._stored)
+        columns = np.empty((out.shape[1], staggered(len(out))), self._stored)[:, : len(out)]
         for index, column in enumerate(columns):
             handle.fill(self._offset + (index * self.shape[0] + start) * out.itemsize, column)
-        transpose_into(out, columns)
+        out[...] = columns.T
 
 
 class _PrefixedRows(RawRows):
@@ -100,16 +100,6 @@ class _PrefixedRows(RawRows):
                     f"values, where row 0 has {self.shape[1]:,}. All must be as wide."
                 )
             out[first : first + len(records)] = records["values"]
-
-
-def transpose_into(out: np.ndarray, columns: np.ndarray) -> None:
-    """In tiles, since a whole row of `out` would touch a line of the cache for every column."""
-    tile = 64
-    step = max(tile, _STEP_BYTES // (tile * columns.itemsize))
-    for row in range(0, len(out), step):
-        for column in range(0, len(columns), tile):
-            place = slice(row, row + step), slice(column, column + tile)
-            out[place] = columns[place[::-1]].T
 
 
 def open_npy(file: File, request: Request) -> Opened:
