@@ -1,6 +1,6 @@
 """Each reader against its library's own read, from the page cache to one NumPy array.
 
-python -m benchmarks.readers [PATTERN] [--gigabytes 2] [--repeats 3]
+python -m benchmarks.readers [PATTERN] [--gigabytes 2]
 """
 
 import argparse
@@ -27,6 +27,7 @@ from benchmarks.tables import header, row
 
 WIDTH, GROUP_ROWS = 128, 65_536
 TEXT_BYTES_A_VALUE = 10.9
+LEAST_TURNS, MOST_TURNS, PATIENCE_SECONDS = 3, 9, 20
 
 
 class Case(NamedTuple):
@@ -167,10 +168,12 @@ def read_ours(path: Path) -> np.ndarray:
     return np.asarray(distgpu.open(path, dtype="float32"))
 
 
-def best_times(case: Case, path: Path, rows: np.ndarray, repeats: int) -> np.ndarray:
+def best_times(case: Case, path: Path, rows: np.ndarray) -> np.ndarray:
     """Wall-clock and CPU seconds for us and for the library, which take turns."""
-    best = np.full((2, 2), math.inf)
-    for turn in range(repeats):
+    best, began = np.full((2, 2), math.inf), time.perf_counter()
+    for turn in range(MOST_TURNS):
+        if turn >= LEAST_TURNS and time.perf_counter() - began > PATIENCE_SECONDS:
+            break
         for side in (0, 1) if turn % 2 else (1, 0):
             start = np.array([time.perf_counter(), time.process_time()])
             found = (read_ours, case.read)[side](path)
@@ -185,7 +188,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the rows")
     parser.add_argument("--gigabytes", type=float, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     n_rows = int(options.gigabytes * 1e9 / WIDTH / 4)
     rows = np.random.default_rng(0).standard_normal((n_rows, WIDTH), np.float32)
@@ -196,7 +198,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 case.write(path := Path(folder, f"rows.{case.suffix}"), own)
                 os.sync()
-                times = best_times(case, path, own, options.repeats)
+                times = best_times(case, path, own)
             row(case.name, case.library, *(f"{seconds:.2f} s" for seconds in times.T.ravel()))
 
 

@@ -119,6 +119,7 @@ def test_without_ids_a_row_is_known_by_its_first_number(tmp_path):
     numbers = 10 + np.flatnonzero(KEEP[10:])
     assert kept.ids is None
     assert kept.ids_of([2, -1]).compute().tolist() == [numbers[2], None]
+    assert np.asarray(kept.ids_of([-1])).tolist() == [-1]
     for bad in len(kept), -2:
         with pytest.raises(ValueError, match=f"rows has {bad:,} in row 1"):
             kept.ids_of([0, bad]).compute()
@@ -215,6 +216,13 @@ def test_on_a_cluster_the_client_reads_no_row_and_no_id(stored, client, tmp_path
         "label": labels.tolist(),
         "some": np.where(labels, IDS[mask][labels - 1], None).tolist(),
     }
+
+
+def test_the_workers_count_the_rows_of_large_text(client, tmp_path, monkeypatch):
+    writers.csv(tmp_path / "x.csv", X[:50], IDS[:50])
+    monkeypatch.setattr("distgpu.formats.opening.MOST_TEXT_HERE", 100)
+    monkeypatch.setattr("distgpu.formats.csv_rows.survey", None)
+    assert_array_equal(distgpu.open(tmp_path / "x.csv", dtype="float32"), X[:50])
 
 
 def test_an_index_reopens_its_files_and_numbers_rows_with_string_ids(stored, tmp_path):

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from distgpu.backend.arrays import PIECE_BYTES
 from distgpu.formats.arrow_messages import FILE_SIGNATURE, Batch, batches_in
 from distgpu.formats.column_rows import Batches, ColumnRows, decoding, list_length, with_length
 from distgpu.formats.columns import Layout, choose
 from distgpu.formats.file import REMOTE_COPIES, File
 from distgpu.formats.source import Opened, Request, joined_edges, row_bytes
 
+PIECE_BYTES = 32 << 20
 _STEP_COPIES = 2
 _BATCH_RECORD_BYTES = 64
 _CODEC_BYTES = 4 << 20
@@ -66,7 +66,7 @@ def open_arrow(file: File, request: Request) -> Opened | None:
 
 
 class ArrowRows(ColumnRows):
-    _step_scale = 4  # Nothing is decoded in steps, so longer ones only save calls.
+    _step_scale = 8  # Nothing is decoded in steps, so longer ones only save calls.
 
     def __init__(
         self, reader: _Reader, schema: pa.Schema, layout: Layout, batches: list[Batch]

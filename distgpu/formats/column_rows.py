@@ -10,7 +10,7 @@ from distgpu.formats.columns import Layout
 from distgpu.formats.file import File, FileRows
 from distgpu.formats.source import pieces_at, row_bytes, staggered
 
-STEP_BYTES = 1 << 20
+STEP_BYTES = 1 << 19
 """Rows are converted in steps that stay in the processor's cache."""
 _LEAST_STEP_VALUES = 4096
 """Of each column, to pay for the calls that it takes."""

@@ -1,6 +1,7 @@
 """Choose the columns of a table that hold its rows and its ids."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
@@ -91,7 +92,8 @@ class _Table:
                     "of numbers, or a column of numbers for each dimension."
                 )
         dtype = np.result_type(*map(_numpy_type, {self.types[name] for name in names}))
-        return Layout(tuple(names), dtype, (len(names),))
+        # Thousands of files may each have the same thousand names.
+        return Layout(tuple(map(sys.intern, names)), dtype, (len(names),))
 
     def plausible(
         self, id_column: str | None, whole: Collection[str] | None

@@ -31,7 +31,9 @@ _CHUNK_RECORD_BYTES = 8 << 10
 
 def open_hdf5(file: File, request: Request) -> Opened:
     with _opened(file) as root:
-        return open_group(root, request, file, partial(_source_of, file, request.fill_missing))
+        return open_group(
+            root, request, file, partial(_source_of, file, root, request.fill_missing)
+        )
 
 
 class _Prefetched(Handle):
@@ -60,7 +62,9 @@ def _opened(file: File, row: int | None = None) -> Iterator[h5py.File]:
             raise file.damaged(error, row) from None
 
 
-def _source_of(file: File, fill_missing: bool, name: str, array: h5py.Dataset) -> Source:
+def _source_of(
+    file: File, root: h5py.File, fill_missing: bool, name: str, array: h5py.Dataset
+) -> Source:
     is_text = array.ndim == 1 and h5py.check_string_dtype(array.dtype) is not None
     if not is_text and array.dtype.kind not in "biuf":
         raise ValueError(f"{name} in {file} holds {array.dtype} values. Store floats or integers.")
@@ -79,7 +83,7 @@ def _source_of(file: File, fill_missing: bool, name: str, array: h5py.Dataset) -
         )
     offset = array.id.get_offset() if array.id.get_storage_size() else None
     is_plain = not is_text and array.id.get_type() == h5py.h5t.py_create(array.dtype)
-    if is_plain and offset:
+    if is_plain and offset and array.id.fileno == root.id.fileno:  # A link may lead elsewhere.
         return RawRows(file, array.shape, array.dtype, offset)
     if is_text:
         return Hdf5Rows(file, name, array, TEXT)

@@ -79,10 +79,14 @@ def suffix_of(location: Location) -> str:
     return _name(location).suffix.lower()
 
 
+def is_named_as_file(location: Location) -> bool:
+    return suffix_of(location) in _FORMATS
+
+
 def entries_at(location: Location) -> list[Entry]:
     """In the order of the numbers in their names."""
     with location.hiding_credentials():
-        is_named = suffix_of(location) in _FORMATS
+        is_named = is_named_as_file(location)
         if not is_named and is_zarr(location):
             return [Entry(location)]
         if (size := _size(location)) is not None:
@@ -91,7 +95,9 @@ def entries_at(location: Location) -> list[Entry]:
             return [Entry(location)]
         if location.exists():
             found = _inside(location)
-        elif re.search(r"[*?[]", str(location)):
+        elif re.search(
+            r"[*?[]", str(location) if location.url.startswith("http") else location.url
+        ):
             found = _matching(location)
         else:
             raise FileNotFoundError(f"{location} does not exist. Check the path.")

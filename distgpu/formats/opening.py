@@ -11,13 +11,22 @@ import numpy as np
 import zarr
 
 from distgpu.formats.joined import joined
-from distgpu.formats.listing import Entry, entries_at, is_zarr, place_of, suffix_of
+from distgpu.formats.listing import (
+    SUFFIXES,
+    Entry,
+    entries_at,
+    is_named_as_file,
+    is_zarr,
+    place_of,
+    suffix_of,
+)
 from distgpu.formats.location import Location
 from distgpu.formats.source import TEXT, Opened, Request, Source, Summary
 from distgpu.formats.zarr_source import fills_missing, open_array, open_zarr, rows_in
 from distgpu.formats.zarr_store import open_lone, open_store
 
 PARALLEL_OPENS = 32
+MOST_TEXT_HERE = 64 << 20
 _MODULES = {
     "parquet": "parquet",
     "arrow": "arrow",
@@ -28,6 +37,8 @@ _MODULES = {
     "csv": "csv_rows",
 }
 """Each has `open_<format>`, and is imported when it is first needed."""
+
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 
 def request_for(column: Any, id_column: Any, dtype: Any, missing_chunks: str) -> Request:
@@ -47,9 +58,12 @@ def request_for(column: Any, id_column: Any, dtype: Any, missing_chunks: str) ->
 
 
 def open_rows(
-    given: Any, request: Request, options: dict[str, Any] | None
+    given: Any, request: Request, options: dict[str, Any] | None, on_workers: Mapper | None
 ) -> tuple[Opened, Summary, str | list[str] | None]:
-    """Also returns the path or paths that open them again, without credentials."""
+    """Also returns the path or paths that open them again, without credentials.
+
+    Text must be read to count its rows, which for large files is left to any workers.
+    """
     if isinstance(given, zarr.Array):
         rows = open_zarr(given, missing_chunks="fill" if request.fill_missing else "error")
         return *_end_to_end([open_lone(rows, request)], request, ""), rows.path
@@ -63,7 +77,9 @@ def open_rows(
     if len(places) == 1 and (opened := _in_plain_folder(places[0], request)):
         return *_end_to_end([opened], request, name), name
     entries = [entry for found in _each(entries_at, places) for entry in found]
-    parts = [part for part in _each(partial(_open_entry, request), entries) if part]
+    texts = (own.size or 0 for own in entries if suffix_of(own.location) in SUFFIXES["csv"])
+    each = on_workers if on_workers and sum(texts) > MOST_TEXT_HERE else _each
+    parts = [part for part in each(partial(_open_entry, request), entries) if part]
     if not parts:
         raise ValueError(f"{name} has no rows.")
     return *_end_to_end(parts, request, name), list(map(str, places)) if places[1:] else name
@@ -90,8 +106,10 @@ def _open_entry(request: Request, entry: Entry) -> Opened | None:
 def _in_plain_folder(folder: Location, request: Request) -> Opened | None:
     """Zarr arrays that are named like a group's, in a folder with no metadata of its own."""
     column, id_column = request.column, request.id_column
+    if not isinstance(column, str) or is_named_as_file(folder):
+        return None
     with folder.hiding_credentials():
-        if not isinstance(column, str) or not is_zarr(folder / column) or is_zarr(folder):
+        if not is_zarr(folder / column) or is_zarr(folder):
             return None
     rows, ids = (
         rows_in(open_array(folder / name), folder / name, request.fill_missing) if name else None

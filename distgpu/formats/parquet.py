@@ -8,14 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distgpu.backend.arrays import MOST_READERS
+from distgpu.backend.arrays import MOST_READERS, PIECE_BYTES
 from distgpu.formats.column_rows import Batches, ColumnRows, decoding, list_length, with_length
 from distgpu.formats.columns import Layout, choose
 from distgpu.formats.file import REMOTE_COPIES, File
 from distgpu.formats.source import Opened, Request, joined_edges, row_bytes
 
-PIECE_BYTES = 32 << 20
-"""Small row groups are read together up to this size."""
 _LOCAL_BUFFER, _REMOTE_BUFFER = 1 << 16, 8 << 20
 _FOOTER_GROWTH = 16
 """From a footer's size in the file to its size in memory."""

@@ -33,7 +33,7 @@ class PartWriter(NamedTuple):
 
     def write(self, index: int, columns: Mapping[str, np.ndarray]) -> None:
         """A masked value is written as null, and a row of a 2-D array as a list."""
-        arrays = {name: _as_arrow(values) for name, values in columns.items()}
+        arrays = {name: _as_arrow(name, values) for name, values in columns.items()}
         table = pa.table(arrays, metadata={"distgpu.format_version": str(FORMAT_VERSION)})
         buffer = pa.BufferOutputStream()
         repeating = [name for name, values in columns.items() if values.dtype.kind != "f"]
@@ -107,14 +107,18 @@ def _unshared(folder: Location) -> ValueError:
     )
 
 
-def _as_arrow(values: np.ndarray) -> pa.Array:
+def _as_arrow(name: str, values: np.ndarray) -> pa.Array:
     flat, mask = np.ma.getdata(values).ravel(), np.ma.getmask(values)
     if flat.dtype.kind == "V":  # bfloat16, which Parquet lacks
         flat = flat.astype(np.float32)
     is_text = flat.dtype.kind in "OTU"
-    array = pa.array(
-        flat.astype(TEXT if is_text else flat.dtype.newbyteorder("="), copy=False),
-        pa.string() if is_text else None,
-        mask=None if mask is np.ma.nomask else mask.ravel(),
-    )
+    try:
+        array = pa.array(
+            flat.astype(TEXT if is_text else flat.dtype.newbyteorder("="), copy=False),
+            pa.string() if is_text else None,
+            mask=None if mask is np.ma.nomask else mask.ravel(),
+            from_pandas=is_text,
+        )
+    except (pa.ArrowTypeError, pa.ArrowInvalid) as error:
+        raise ValueError(f"{name} holds objects that are not strings: {error}") from None
     return array if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(array, values.shape[1])

@@ -2,7 +2,6 @@
 
 import os
 import time
-import uuid
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import copy_context
@@ -205,13 +204,11 @@ class Dataset:
 
     def in_chunks(self, runs: Sequence[range]) -> Any:
         """Each task carries only its own part of the source."""
-        import dask.array as da
+        from distgpu.runtime.computing import from_calls
 
-        name, rest, runs = f"rows-{uuid.uuid4().hex}", (0,) * (self.ndim - 1), runs or [range(0)]
-        parts = (self[run.start : run.stop] for run in runs)
-        tasks = {(name, index, *rest): (part.read_here,) for index, part in enumerate(parts)}
-        chunks = (tuple(map(len, runs)), *zip(self.shape[1:]))
-        return da.Array(tasks, name, chunks, meta=np.empty((0, *rest), self.dtype))
+        runs = runs or [range(0)]
+        calls = [(self[run.start : run.stop].read_here,) for run in runs]
+        return from_calls(calls, (tuple(map(len, runs)), *zip(self.shape[1:])), self.dtype)
 
 
 def open(
@@ -243,13 +240,17 @@ def open(
         Whether a Zarr or HDF5 chunk that was never written is an error, or holds fill values.
     """
     from distgpu.formats.opening import open_rows, request_for
+    from distgpu.runtime.computing import mapped
+    from distgpu.runtime.inputs import current_client, is_dask_frame
 
     request = request_for(column, id_column, dtype, missing_chunks)
-    if hasattr(path, "to_delayed") and hasattr(path, "map_partitions"):
+    if is_dask_frame(path):
         from distgpu.runtime.frames import open_frame
 
         return open_frame(path, request)
-    opened, summary, paths = open_rows(path, request, storage_options)
+    opened, summary, paths = open_rows(
+        path, request, storage_options, mapped if current_client() else None
+    )
     options = {
         "column": request.column,
         "dtype": None if request.dtype is None else request.dtype.name,

@@ -11,8 +11,9 @@ import numpy as np
 from distgpu.backend.precision import STORED_TYPES
 from distgpu.formats.location import Location
 from distgpu.formats.source import row_bytes
+from distgpu.runtime.computing import computed
 from distgpu.runtime.dataset import Dataset
-from distgpu.runtime.per_row import computed, in_chunks, per_row
+from distgpu.runtime.per_row import in_chunks, per_row
 
 if TYPE_CHECKING:
     from distgpu.formats.parquet_folder import PartWriter

@@ -1,19 +1,16 @@
 """A Dask dataframe or series as a Dask array. Only its partitions' lengths reach the client."""
 
-import uuid
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
-import dask.array as da
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
 
 from distgpu.formats.frames import layouts_of, rows_of
 from distgpu.formats.source import Request, listed
+from distgpu.runtime.computing import from_calls, mapped
 from distgpu.runtime.dask_rows import DaskRows, lone_source
 from distgpu.runtime.dataset import Dataset, Keys
-from distgpu.runtime.per_row import computed
 
 
 def as_array(frame: Any, name: str) -> Any:
@@ -36,9 +33,8 @@ def open_frame(frame: Any, request: Request) -> Dataset:
 def _as_arrays(frame: Any, request: Request, name: str) -> list[Any]:
     """The rows, and any ids."""
     parts = frame.to_delayed()
-    calls, ones = [partial(_survey, request, name)] * len(parts), ((1,) * len(parts),)
-    surveys = computed(_from_parts(parts, calls, ones, np.dtype(object)), name)
-    lengths, layouts = zip(*surveys, strict=True)
+    keys, held = [part.key for part in parts], parts[:1]  # All the parts share one graph.
+    lengths, layouts = zip(*mapped(partial(_survey, request, name), keys, held), strict=True)
     if not any(lengths):
         raise ValueError(f"{name} has no rows.")
     firsts, arrays = [0, *accumulate(lengths)][:-1], []
@@ -49,21 +45,13 @@ def _as_arrays(frame: Any, request: Request, name: str) -> list[Any]:
                 f"Partitions of {name} have different columns of numbers: {listed(layout.names)}, "
                 f"and {listed(other.names)}. Select those of the rows first."
             )
-        calls = [partial(rows_of, layout=layout, place=name, first_row=first) for first in firsts]
-        arrays.append(_from_parts(parts, calls, (lengths, *zip(layout.row_shape)), layout.dtype))
+        calls = [
+            (partial(rows_of, layout=layout, place=name, first_row=first), key)
+            for first, key in zip(firsts, keys, strict=True)
+        ]
+        arrays.append(from_calls(calls, (lengths, *zip(layout.row_shape)), layout.dtype, held))
     return arrays
 
 
-def _survey(request: Request, name: str, part: Any) -> np.ndarray:
-    survey = np.empty(1, object)
-    survey[0] = len(part), layouts_of(part, request, name) if len(part) else None
-    return survey
-
-
-def _from_parts(parts: list[Any], calls: list[Any], chunks: tuple[Any, ...], dtype: Any) -> Any:
-    name, rest = f"frame-{uuid.uuid4().hex}", (0,) * (len(chunks) - 1)
-    pairs = enumerate(zip(calls, parts, strict=True))
-    tasks: dict[Any, Any] = {(name, i, *rest): (call, part.key) for i, (call, part) in pairs}
-    # All the parts share one graph.
-    graph = HighLevelGraph.from_collections(name, tasks, parts[:1])
-    return da.Array(graph, name, chunks, meta=np.empty((0, *rest), dtype))
+def _survey(request: Request, name: str, part: Any) -> tuple[int, list[Any] | None]:
+    return len(part), layouts_of(part, request, name) if len(part) else None

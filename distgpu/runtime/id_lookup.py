@@ -134,6 +134,7 @@ def _answer(ids: Dataset, first: int, asked: Parcel) -> Parcel:
 
 def _place(shape: tuple[int, ...], first: int, answered: Parcel) -> np.ma.MaskedArray:
     dtype, places = answered.values.dtype, answered.addresses - first
-    values, mask = np.full(shape, None if dtype.hasobject else 0, dtype), np.ones(shape, bool)
+    nobody: Any = None if dtype.hasobject else np.array(-1).astype(dtype)  # if the mask is dropped
+    values, mask = np.full(shape, nobody, dtype), np.ones(shape, bool)
     values.ravel()[places], mask.ravel()[places] = answered.values, False
-    return np.ma.MaskedArray(values, mask)
+    return np.ma.MaskedArray(values, mask, fill_value=nobody)

@@ -8,7 +8,6 @@ import numpy as np
 from distgpu.backend.arrays import on_gpu, to_gpu, to_host
 from distgpu.runtime.dataset import Dataset, open
 from distgpu.runtime.inputs import (
-    current_client,
     is_dask,
     is_dask_frame,
     require_reachable,
@@ -44,14 +43,3 @@ def in_chunks(array: Any, runs: Sequence[range]) -> Any:
     if on_gpu(array._meta):
         array = array.map_blocks(to_host, meta=np.empty((0,) * array.ndim, array.dtype))
     return array.rechunk(chunks)
-
-
-def computed(array: Any, name: str) -> np.ndarray:
-    """A Dask array's values, from the workers if there are any. The wait for them has an end."""
-    if not (client := current_client()):
-        return array.compute(scheduler="threads")
-    from distgpu.runtime.watch import Watch
-
-    with Watch(client) as watch:
-        watch.finish(held := watch.persist(array), name)
-    return held.compute(scheduler=client)

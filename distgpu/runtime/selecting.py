@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from distgpu.formats.selected import Listed, Masked
+from distgpu.runtime.computing import computed
 from distgpu.runtime.dataset import Dataset
-from distgpu.runtime.per_row import computed, in_chunks, per_row
+from distgpu.runtime.per_row import in_chunks, per_row
 
 _FORMS = "A Dataset takes a slice, a mask with a value for each row, or a list of row numbers"
 

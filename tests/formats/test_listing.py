@@ -35,6 +35,7 @@ def test_files_come_in_the_order_of_their_numbers(folder):
     for path in [folder, f"{folder}/", f"{folder}/*", f"{folder}/part_*.npy", f"{folder}/**/*.npy"]:
         assert_array_equal(distgpu.open(path), X)
     assert_array_equal(distgpu.open(f"{folder}/part_[23].npy"), X[10:30])
+    assert_array_equal(distgpu.open(f"{folder}/part_?.npy"), X[:80])
     assert distgpu.open(folder).locate(85).endswith("/part_10.npy, row 5")
 
 

@@ -255,6 +255,13 @@ def test_ann_benchmarks_files_list_their_arrays(tmp_path):
     assert not np.asarray(distgpu.open(path, "half", missing_chunks="fill")[120:]).any()
 
 
+def test_a_link_to_another_hdf5_file_is_followed(tmp_path):
+    with h5py.File(path := tmp_path / "link.h5", "w") as file:
+        file["rows"] = h5py.ExternalLink(str(write(tmp_path, "plain.h5", X)), "data/vector")
+        file["padding"] = np.ones(9000)
+    assert_array_equal(distgpu.open(path, "rows"), X)
+
+
 @pytest.mark.filterwarnings("ignore:Writing zarr v2")
 @pytest.mark.parametrize("name", ["cells.h5ad", "cells.zarr"])
 def test_anndata_gives_its_row_names_as_ids(tmp_path, name):

@@ -1,0 +1,58 @@
+"""Each reader's stated overhead against what Python and Arrow allocate for it."""
+
+import tracemalloc
+
+import dask.config
+import numpy as np
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_array_equal
+
+import distgpu
+from tests.formats.writers import WRITERS, upload
+
+UNCOUNTED = 64 << 10
+X = np.random.default_rng(0).standard_normal((6000, 64)).astype(np.float32)
+POOLS = []
+"""Arrow may still hold buffers of a pool, which must outlive them."""
+
+
+def peak_of(rows):
+    piece = rows.pieces()[0]
+    out = np.empty((len(piece), *rows.shape[1:]), rows.dtype)
+    rows._read(piece.start, piece.stop, out)  # It may import something.
+    usual = pa.default_memory_pool()
+    POOLS.append(pool := pa.proxy_memory_pool(usual))
+    pa.set_memory_pool(pool)
+    tracemalloc.start()
+    try:
+        rows._read(piece.start, piece.stop, out)
+        return tracemalloc.get_traced_memory()[1] + pool.max_memory()
+    finally:
+        tracemalloc.stop()
+        pa.set_memory_pool(usual)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("list.parquet", "wide.parquet", "fixed.feather", "wide.arrow", "stream.arrow"),
+        *("gzip.h5", "wide.csv", "c.npy", "fortran.npy", "rows.fvecs"),
+    ],
+)
+def test_overhead_bounds_the_peak(tmp_path, folder, name):
+    options = {"group": 4000} if name.endswith(("parquet", "feather", "arrow")) else {}
+    WRITERS[name](path := tmp_path / name, X[:1000] if "csv" in name else X, **options)
+    path = upload(path, folder) if "://" in folder else path
+    whole = distgpu.open(path)
+    for rows in whole, whole[::2], whole[::-1], distgpu.open(path, dtype="float16"):
+        assert any(peak_of(rows) <= rows.reading().overhead + UNCOUNTED for _ in range(3))
+
+
+def test_parquet_is_streamed_under_a_limit(tmp_path):
+    rows = np.tile(X, (32, 1))
+    WRITERS["list.parquet"](tmp_path / "x.parquet", rows, group=5000, use_dictionary=False)
+    model = distgpu.KMeans(4, init=X[:4], max_iter=2)
+    expected = model.fit(rows).labels_
+    with dask.config.set({"distgpu.memory-limit": "40MB"}):
+        assert_array_equal(model.fit(tmp_path / "x.parquet").labels_, expected)
