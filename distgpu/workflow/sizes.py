@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from distgpu.formats.saved import SavedResult
-from distgpu.runtime.per_row import computed
+from distgpu.runtime.computing import computed
 from distgpu.workflow.inputs import saved_arrays
 
 MOST_RANKS = 200
