@@ -4,14 +4,21 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from distgpu.formats.location import Location
 
-LISTS_SUFFIX = r"\.[0-9a-f]{8}\.ivfdata"
+LISTS_SUFFIX = rb"\.[0-9a-f]{8}\.ivfdata"
+ENDING_BYTES = 512
+"""An index ends with the path of its lists, and their size."""
+DISTANCE_SIZES, PRODUCT_SIZES = (1e-17, 1e16), (1e-34, 1e32)
+"""Within these, float32 holds the squared distances of rows, or their products with unit rows."""
 
 
 class Workshop(NamedTuple):
@@ -49,21 +56,41 @@ def write_faiss(target: Location, build: Callable[[Workshop], Any]) -> None:
     faiss, (fs, path) = import_faiss(), target.filesystem()
     folder, _, name = path.rpartition("/")
     lists = f"{name}.{uuid.uuid4().hex[:8]}.ivfdata"
-    if target.is_local:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-    beside = Path(path).parent if target.is_local else None
-    with tempfile.TemporaryDirectory(prefix=f".{name}.", dir=beside) as drafts:
+    with _drafts_for(target) as drafts:
         draft, lists_draft = Path(drafts, name), Path(drafts, lists)
         recorded = f"{folder}/{lists}" if target.is_local else lists
         faiss.write_index(build(Workshop(faiss, str(lists_draft), recorded)), str(draft))
         with target.hiding_credentials():
+            earlier = _lists_named_by(fs, path)
             for file in filter(Path.exists, (lists_draft, draft)):
                 publish = _replace if target.is_local else fs.put_file
                 publish(str(file), f"{folder}/{file.name}")
-            for old in fs.ls(folder or "/", detail=False):
-                found = old.rpartition("/")[2]
-                if found != lists and re.fullmatch(re.escape(name) + LISTS_SUFFIX, found):
-                    fs.rm_file(old)
+            if earlier:
+                with suppress(FileNotFoundError):
+                    fs.rm_file(f"{folder}/{earlier}")
+
+
+@contextmanager
+def _drafts_for(target: Location) -> Iterator[str]:
+    """A local folder. A stage also clears away the drafts of an export that was killed."""
+    from distgpu.formats.stage_local import LocalStage
+
+    if target.is_local:
+        with (stage := LocalStage(target, uuid.uuid4().hex)).held():
+            yield stage.folder.url
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield folder
+
+
+def _lists_named_by(fs: Any, path: str) -> str | None:
+    """Those of the index at `path`. Others of its name belong to one that has been renamed."""
+    try:
+        ending = fs.cat_file(path, start=max(0, fs.size(path) - ENDING_BYTES))
+    except FileNotFoundError:
+        return None
+    found = re.search(re.escape(os.fsencode(path.rpartition("/")[2])) + LISTS_SUFFIX, ending)
+    return os.fsdecode(found[0]) if found else None
 
 
 def _replace(draft: str, path: str) -> None:
@@ -80,3 +107,14 @@ def behind_transforms(faiss: ModuleType, index: Any, transforms: list[Any]) -> A
     for transform in reversed(transforms):
         whole.prepend_transform(transform)
     return whole
+
+
+def require_float32(sizes: np.ndarray, is_product: bool) -> None:
+    """Refuse rows that Faiss could not tell apart, by each one's largest value. A few may be so."""
+    least, most = PRODUCT_SIZES if is_product else DISTANCE_SIZES
+    if sizes.any() and not least <= (size := float(np.median(sizes[sizes > 0]))) <= most:
+        raise ValueError(
+            f"This index's rows have values of about {size:.0e}, and Faiss, which computes in "
+            f"float32, needs them from {least:.0e} to {most:.0e}. Scale the rows before you "
+            "add them."
+        )

@@ -1,11 +1,15 @@
 """Faiss, searching an exported index, finds what our own search does."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import distgpu
 from distgpu import IVFFlat
+from distgpu.formats.location import Location
+from distgpu.formats.stage_local import LocalStage
 from distgpu.index.ivf import export
 from tests.index.test_ivf import QUERIES, X, small_pq
 
@@ -95,10 +99,38 @@ def test_a_failed_export_leaves_the_earlier_file(tmp_path, monkeypatch):
         index.to_faiss(tmp_path)
 
 
+def test_an_export_spares_the_lists_of_a_renamed_index_and_clears_dead_drafts(tmp_path):
+    index, path = small_pq().fit(X[:400]), tmp_path / "index.faiss"
+    index.to_faiss(path, 3, on_disk=True)
+    earlier = path.rename(tmp_path / "earlier.faiss")
+    killed = Path(LocalStage(Location.of(path), "0" * 32).folder.url)
+    killed.mkdir(parents=True)
+    (killed / "draft.ivfdata").touch()
+    index.to_faiss(path, on_disk=True)
+    assert_faiss_agrees(index, faiss.read_index(str(earlier)), 3)
+    assert sorted(file.suffix for file in tmp_path.iterdir()) == 2 * [".faiss"] + 2 * [".ivfdata"]
+
+
+@pytest.mark.parametrize("make", [small_pq, IVFFlat, distgpu.GraphIndex])
+def test_rows_whose_distances_float32_cannot_hold_are_refused(make, tmp_path):
+    rows = X[:100].copy()
+    for scale in 1e-25, 1e25:
+        with pytest.raises(ValueError, match=r"about \de[-+]2\d.*float32"):
+            make().fit(rows * scale).to_faiss(tmp_path / "index.faiss")
+    assert not any(tmp_path.iterdir())
+    index = make(metric="inner_product").fit(rows * 1e25)
+    found = exported(index, tmp_path / "index.faiss").search(QUERIES, 1)[0]
+    assert_allclose(found, index.search(QUERIES, 1)[0], rtol=1e-4)
+    rows[7] *= 1e25
+    assert exported(make().train(X).add(rows), tmp_path / "index.faiss").ntotal == 100
+
+
 def test_an_export_to_a_url(tmp_path):
     import fsspec
 
     index = small_pq(pq_dim=12).fit(X)
-    index.to_faiss(url := f"memory://{tmp_path.name}/index.faiss", 3)
+    index.to_faiss(url := f"memory://{tmp_path.name}/index.faiss", on_disk=True)
+    index.to_faiss(url, 3)
+    assert len(fsspec.open_files(f"{url}*")) == 1
     with fsspec.open(url) as file:
         assert_faiss_agrees(index, faiss.deserialize_index(np.frombuffer(file.read(), "u1")), 3)

@@ -10,7 +10,7 @@ from distgpu.backend.arrays import pieces_of, to_host
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import precision_for
 from distgpu.backend.select import get_backend
-from distgpu.formats.faiss_file import behind_transforms
+from distgpu.formats.faiss_file import behind_transforms, require_float32
 from distgpu.index.graph.jobs import Design
 from distgpu.index.graph.layers import Summit, places_of, unfolded
 from distgpu.runtime.inputs import Input
@@ -37,7 +37,9 @@ def as_faiss(
     metric, degree, _ = design
     count, transforms = arrays["levels"].shape[0] if arrays else 0, []
     _require_room(count * (8 * width + LINK_BYTES * degree + ROW_BYTES))
-    has_blanks = metric.unit_rows and any(not p.any(axis=1).all() for p in _pieces(arrays, metric))
+    sizes = np.concatenate([[], *(abs(piece).max(axis=1) for piece in _pieces(arrays, metric))])
+    require_float32(sizes, metric.product)
+    has_blanks = metric.unit_rows and not sizes.all()
     if metric.unit_rows:
         transforms.append(faiss.NormalizationTransform(width))
     if has_blanks:
