@@ -59,6 +59,9 @@ class Index(BaseEstimator):
     def _restored(self, saved: "SavedResult") -> Contents:
         raise NotImplementedError
 
+    def _spare_sources(self, out: Path, contents: Contents | None, rows: Input | None) -> None:
+        """Raise ValueError if writing `out` would lose the rows of either."""
+
     def jobs_for_fit(self, X: Any) -> list[Job]:
         """What `fit` would run, for a memory plan. This reads no rows."""
         raise NotImplementedError
@@ -85,6 +88,7 @@ class Index(BaseEstimator):
         rows = as_input(X, "X")
         self.check_parameters(rows.shape)
         self._check_out(out, storage_options, None)
+        self._spare_sources(out, None, rows)
         given = ids_for(ids, rows)
         return self._add(*self._train(rows), rows, given, out, storage_options)
 
@@ -111,6 +115,7 @@ class Index(BaseEstimator):
         """
         rows = self._as_wide(X, "X")
         self._check_out(out, storage_options, self._saved_at)
+        self._spare_sources(out, self._contents, rows)
         given = ids_for(ids, rows)
         return self._add(self._contents, self._fitted_parameters, rows, given, out, storage_options)
 
@@ -159,6 +164,7 @@ class Index(BaseEstimator):
         if out is None:
             return asking.gathered(self._contents, rows, wish)
         _require_elsewhere(out, self._saved_at)
+        self._spare_sources(out, self._contents, None)
         return asking.saved(self._contents, rows, wish, out, storage_options)
 
     def evaluate(
@@ -208,11 +214,13 @@ class Index(BaseEstimator):
             raise ValueError(f"on_disk must be true, false or None, not {on_disk!r}.")
         target = Location.of(path, storage_options)
         _require_elsewhere(path, self._saved_at)
+        self._spare_sources(path, contents, None)
         write_faiss(target, partial(contents.as_faiss, n_probes=effort, on_disk=on_disk))
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write one Zarr group, whole or not at all."""
-        stored = self._fitted().stored()
+        self._spare_sources(path, self._fitted(), None)
+        stored = self._contents.stored()
         saved = Saving(path, storage_options, self.saved_kind, self._fitted_parameters).write(
             *stored
         )

@@ -79,6 +79,10 @@ class Contents(Protocol):
     @property
     def precision(self) -> Precision: ...
 
+    @property
+    def most_probes(self) -> int:
+        """A larger `n_probes` finds the same."""
+
     def added(
         self, rows: Input, ids: Input | None, checkpoint: Path, saving: Saving | None
     ) -> Self:

@@ -1,5 +1,6 @@
 """Check the ids that rows are given, and those that a search allows."""
 
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def _require_in_range(ids: Input) -> None:
 def allowed_ids(allow: Any) -> np.ndarray | None:
     if allow is None:
         return None
-    if isinstance(allow, set | frozenset | range):
+    if isinstance(allow, Set | range):
         allow = list(allow)
     if getattr(allow, "shape", None) == (0,) or (isinstance(allow, list | tuple) and not allow):
         return np.empty(0, np.int64)

@@ -25,7 +25,8 @@ BATCH_BYTES, BATCHES_A_LIMIT = 1 << 30, 16
 def batch_length(contents: Contents, wish: Wish) -> int:
     """A power of two, as the length of a stored chunk is."""
     size = 2 * contents.width * contents.precision.dtype.itemsize
-    size += PAIR_BYTES * (wish.k * wish.refine + wish.n_probes)
+    found = min(wish.k * wish.refine, contents.n_rows)
+    size += PAIR_BYTES * (found + min(wish.n_probes, contents.most_probes))
     fitting = int(min(BATCH_BYTES, memory_limit() / BATCHES_A_LIMIT) / size)
     return 1 << max(fitting, 1).bit_length() - 1
 

@@ -1,11 +1,12 @@
 """Arrays that may stay on this process's device from one call to the next, as an index's do."""
 
+import os
 from typing import Any
 
-from distgpu.backend.arrays import to_host
+from distgpu.backend.arrays import on_gpu, to_host
 from distgpu.backend.protocol import Backend
 from distgpu.backend.select import count_gpus, get_backend, resolve_backend
-from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.dataset import LAZY_CHUNK_BYTES, Dataset
 from distgpu.runtime.inputs import Home, current_client, is_dask
 from distgpu.runtime.room import SMALL_BYTES, gpu_room, host_room
 from distgpu.runtime.settings import backend_setting, memory_limit
@@ -14,6 +15,8 @@ KEPT_SHARE, SCRATCH_SHARE = 1 / 2, 1 / 4
 """Of the limit, or of the free memory if that is less."""
 MOST_SCRATCH = {"cpu": 1 << 30, "gpu": 8 << 30}
 PLANNED_CHUNK_ROWS = 1 << 16
+CHUNK_COPIES = 8
+"""That a thread may hold while it copies stored rows."""
 
 
 def backend_here(home: Home) -> Backend | None:
@@ -33,6 +36,11 @@ def scratch_room(backend: Backend, wanted: int) -> int:
     return int(min(_room(backend, wanted) * SCRATCH_SHARE, MOST_SCRATCH[_name(backend)]))
 
 
+def room_beside(array: Any) -> float:
+    """What is free where an array is."""
+    return gpu_room() if on_gpu(array) else host_room()
+
+
 def _room(backend: Backend, wanted: int) -> float:
     if wanted <= SMALL_BYTES:
         return min(memory_limit(), 4 * SMALL_BYTES)
@@ -47,7 +55,8 @@ def as_dask(array: Any) -> Any:
     import dask.array as da
 
     if isinstance(array, Dataset):
-        return array.to_dask()
+        share = memory_limit() / (CHUNK_COPIES * (os.cpu_count() or 1))
+        return array.in_chunks(array.runs(int(min(share, LAZY_CHUNK_BYTES))))
     return array if is_dask(array) else da.from_array(to_host(array), name=False)
 
 

@@ -1,6 +1,8 @@
 """Building and searching inverted lists in one process, against exact search and plain NumPy."""
 
+import gc
 import pickle
+import weakref
 from dataclasses import replace
 
 import dask.array as da
@@ -9,8 +11,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -19,7 +19,8 @@ import distgpu
 from benchmarks.benchdata import embeddings
 from distgpu import IVFPQ, IVFFlat
 from distgpu.backend.metrics import METRICS
-from distgpu.index.ivf import estimators
+from distgpu.index.ivf import estimators, sources
+from distgpu.index.queries import batch_length
 from tests.conftest import needs_gpu
 from tests.index.helpers import assert_same_index, contents_of, recall, stand_for
 from tests.oracles import assert_same_arrays, gaussian, store, true_matrix, unit
@@ -105,13 +106,12 @@ def test_lists_fitted_in_groups_are_about_as_good(backend, monkeypatch):
     assert IVFFlat(60, "cosine").fit(np.vstack([X[:100], np.ones((900, 24))])).n_lists_ == 60
 
 
-@settings(max_examples=8)
-@given(st.sampled_from([-80, -40, 40, 80]), st.booleans())
-def test_a_power_of_two_changes_only_the_distances(backend, exponent, opq):
-    scale, rows = np.float32(2.0**exponent), X[:400]
-    distances, ids = small_pq(opq=opq).fit(rows).search(QUERIES, 5, 4)
-    scaled = small_pq(opq=opq).fit(rows * scale).search(QUERIES * scale, 5, 4)
-    assert_same_arrays(scaled, (distances * scale, ids))
+@pytest.mark.parametrize("opq", [False, True])
+def test_a_power_of_two_changes_only_the_distances(backend, opq):
+    distances, ids = small_pq(opq=opq).fit(rows := X[:400]).search(QUERIES, 5, 4)
+    for scale in np.float32(2.0 ** np.array([-80, -40, 40, 80])):
+        scaled = small_pq(opq=opq).fit(rows * scale).search(QUERIES * scale, 5, 4)
+        assert_same_arrays(scaled, (distances * scale, ids))
 
 
 def test_an_offset_and_an_outlier_cost_the_other_rows_nothing(backend):
@@ -194,6 +194,50 @@ def test_refining_needs_the_rows_as_they_were(backend, tmp_path):
             getattr(distgpu.load(tmp_path / "index"), call)(QUERIES, 5, refine=9)
 
 
+def test_codes_are_never_written_over_their_source(tmp_path):
+    IVFFlat(1, max_iter=1).fit(X[:100], out=(path := tmp_path / "flat"))
+    rows = distgpu.open(path / "codes")
+    index, mask = small_pq().fit(rows), store(tmp_path / "mask", np.arange(100) > 9)
+    for call in (
+        lambda: small_pq().fit(rows[mask], out=path),
+        lambda: small_pq().train(rows).add(distgpu.open(path, "codes"), out=path),
+        lambda: index.add(X, out=path),
+        lambda: index.search(X, 1, out=path),
+        lambda: index.save(path),
+    ):
+        with pytest.raises(ValueError, match="would replace this index's source"):
+            call()
+    np.save(file := tmp_path / "x.npy", X[:100])
+    with pytest.raises(ValueError, match="would replace this index's source"):
+        small_pq().fit(file).to_faiss(file)
+    assert_array_equal(rows, X[:100])
+
+
+def test_batches_are_kept_only_for_refining_and_while_there_is_room(monkeypatch):
+    def is_kept(index):
+        batch = X[:100].copy()
+        index.add(batch)
+        reference = weakref.ref(batch)
+        del batch
+        gc.collect(1)
+        return reference() is not None
+
+    assert not is_kept(IVFFlat(2).train(X))
+    monkeypatch.setattr(sources, "room_beside", lambda _: 2.5 * X[:100].nbytes)
+    index = small_pq().train(X)
+    assert [is_kept(index) for _ in range(3)] == [True, True, False]
+    with pytest.raises(ValueError, match=r"not kept.*source="):
+        index.search(QUERIES, 1, refine=2)
+    # Parts of one array take no more memory than the first did.
+    small_pq().fit(X[:500]).add(X[500:900]).search(QUERIES, 1, refine=2)
+
+
+def test_asking_for_more_than_there_is_makes_no_smaller_batches():
+    index = small_pq().fit(X[:100])
+    all_there_is, more = index.wish(5, 12, 20), index.wish(5, 10**12, 10**12)
+    assert batch_length(index._contents, more) == batch_length(index._contents, all_there_is)
+
+
 @pytest.mark.parametrize("make", [small_pq, lambda: IVFFlat(12)])
 def test_adding_in_parts_gives_the_same_answers(backend, make, tmp_path):
     whole, parts = make().fit(X), make().train(X)
@@ -266,7 +310,7 @@ def test_other_ids_are_refused_before_training(ids, message, monkeypatch):
         small_pq().fit(X, ids)
 
 
-@pytest.mark.parametrize("allow", [range(0, 30_000, 70), {20, 5000, 7}, []])
+@pytest.mark.parametrize("allow", [range(0, 30_000, 70), {20: 0, 5000: 0, 7: 0}.keys(), []])
 def test_only_allowed_ids_are_found(backend, allow):
     ids = 10 * np.arange(len(X))
     _, found = IVFFlat(12).fit(X, ids).search(QUERIES, 5, allow=allow)

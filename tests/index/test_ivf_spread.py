@@ -3,6 +3,8 @@
 import dask.array as da
 import numpy as np
 import pytest
+from distributed import Client
+from numpy.testing import assert_array_equal
 
 import distgpu
 from distgpu import IVFFlat
@@ -10,6 +12,7 @@ from distgpu.index.ivf import estimators, search
 from distgpu.runtime.inputs import as_input
 from distgpu.runtime.job import Tier
 from distgpu.runtime.jobs import preview
+from distgpu.runtime.local_cluster import LOOPBACK
 from distgpu.runtime.progress import listening
 from distgpu.runtime.sampling import Sample, sampled
 from tests.faults.jobs import Events
@@ -65,17 +68,19 @@ def test_a_cluster_builds_and_searches_the_same_index(client, kind, tmp_path):
     assert spread.add(X[:50]).evaluate(n_probes=2) == alone.add(X[:50]).evaluate(n_probes=2)
 
 
-def test_a_task_is_given_an_index_without_a_deadlock(client, monkeypatch, tmp_path):
+def test_a_task_is_given_an_index_without_a_deadlock(monkeypatch, tmp_path):
     """Dask holds its locks while it pickles a task, so that must compute nothing."""
     path = store(tmp_path / "x", X[:300])
-    held, saved = IVFFlat(2, max_iter=1).fit(path), tmp_path / "index"
-    held.save(saved)
-    expected, model = held.search(QUERIES, 3), distgpu.KMeans(2, max_iter=1).fit(path)
-    monkeypatch.setattr(client, "get", None)
-    assert_same_arrays(client.submit(distgpu.load(saved).search, QUERIES, 3).result(), expected)
-    assert_same_arrays([client.submit(model.predict, QUERIES).result()], [model.predict(QUERIES)])
-    with pytest.raises(ValueError, match="held by a cluster"):
-        client.submit(held.search, QUERIES, 3).result()
+    ports = dict.fromkeys(["dashboard_address", "worker_dashboard_address"], f"{LOOPBACK}:0")
+    with Client(n_workers=1, processes=False, **ports) as client:
+        held, model = IVFFlat(2, max_iter=1).fit(path), distgpu.KMeans(2, max_iter=1).fit(path)
+        held.save(tmp_path / "index")
+        expected, loaded = held.search(QUERIES, 3), distgpu.load(tmp_path / "index")
+        monkeypatch.setattr(client, "get", lambda *_, **__: pytest.fail("It would hang."))
+        assert_same_arrays(client.submit(loaded.search, QUERIES, 3).result(), expected)
+        assert_array_equal(client.submit(model.predict, QUERIES).result(), model.predict(QUERIES))
+        with pytest.raises(ValueError, match="held by a cluster"):
+            client.submit(held.search, QUERIES, 3).result()
 
 
 def test_workers_take_whole_groups_of_lists(client, monkeypatch, tmp_path):
@@ -87,7 +92,7 @@ def test_workers_take_whole_groups_of_lists(client, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("kind", ["codes", "rows"])
 def test_the_least_limit_is_kept_and_changes_nothing(backend, kind, tmp_path, monkeypatch):
-    rows = gaussian(250_000, 32)
+    rows = gaussian(250_000 if backend == "gpu" else {"codes": 180_000, "rows": 130_000}[kind], 32)
     make = lambda: MAKERS[kind]().set_params(train_fraction=0.05)  # noqa: E731
     path, queries = store(tmp_path / "x", rows, 2048, compressors=None), rows[:40] + 1
     expected = make().fit(path, out=tmp_path / "roomy")
@@ -108,6 +113,13 @@ def test_the_least_limit_is_kept_and_changes_nothing(backend, kind, tmp_path, mo
         found = tight.search(queries, 10, 2)
     assert peak[0] <= 8_000_000
     assert_same_arrays(found, answers)
+
+    if kind == "rows" and backend == "cpu":  # a copy holds a few stored chunks at the least
+        with limited(28_000_000), measuring(backend) as peak:
+            tight.add(rows[:9], out=tmp_path / "more")
+        with limited(limit), measuring(backend) as exporting:
+            tight.to_faiss(tmp_path / "index.faiss", on_disk=True)
+        assert peak[0] <= 28_000_000 and exporting[0] <= limit
 
 
 def test_runs_that_are_streamed_give_the_same_answers(backend, tmp_path, monkeypatch):

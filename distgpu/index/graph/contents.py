@@ -68,6 +68,10 @@ class Network:
     def precision(self) -> Precision:
         return precision_for(self.dtype)
 
+    @property
+    def most_probes(self) -> int:
+        return self.n_rows
+
     def added(
         self, rows: Input, ids: Input | None, checkpoint: Path, saving: Saving | None
     ) -> "Network":
@@ -116,7 +120,7 @@ class Network:
         return [_appended(old, ids, np.dtype(np.int64))]
 
     def searcher(self, wish: Wish) -> Callable[[Array], Found]:
-        n_probes = min(wish.n_probes, self.n_rows)
+        n_probes = min(wish.n_probes, self.most_probes)
         return partial(self._search, wish._replace(n_probes=n_probes, source=None))
 
     def _search(self, wish: Wish, queries: Array) -> Found:
@@ -207,17 +211,11 @@ def require_few_enough(n_rows: int) -> None:
 def _appended(old: Input, new: Input, dtype: np.dtype) -> Input:
     """A new array, where the old one is. If either is lazy, nothing is read."""
     if Home.LAZY in (old.home, new.home):
-        return Input(new.name, end_to_end(list(map(_in_pieces, (old, new))), dtype), Home.LAZY)
+        return Input(new.name, end_to_end([old.data, new.data], dtype), Home.LAZY)
     backend = backend_holding(old.data)
     joined = backend.xp.empty((old.shape[0] + new.shape[0], *old.shape[1:]), dtype)
     joined[: old.shape[0]], joined[old.shape[0] :] = old.data, new.on(backend)
     return Input(new.name, joined, old.home)
-
-
-def _in_pieces(rows: Input) -> Any:
-    """A Dataset's usual Dask chunks may be too large for a small memory limit."""
-    is_stored = isinstance(rows.data, Dataset)
-    return rows.data.to_dask(rows.reading().piece_rows) if is_stored else rows.data
 
 
 def _name_bad_row(rows: Input) -> None:

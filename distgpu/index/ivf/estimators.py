@@ -8,10 +8,13 @@ import numpy as np
 
 from distgpu.backend.metrics import METRICS
 from distgpu.backend.precision import precision_for
+from distgpu.formats.location import Location
 from distgpu.index.base import Index
+from distgpu.index.contents import Contents
 from distgpu.index.ivf.jobs import filling_job, training_job
 from distgpu.index.ivf.lists import Lists
 from distgpu.index.ivf.quantizer import Quantizer
+from distgpu.index.ivf.sources import require_spared, whereabouts_of
 from distgpu.index.ivf.storing import read_lists
 from distgpu.index.ivf.training import Design, train
 from distgpu.kmeans.parameters import Seed, require_integer
@@ -266,6 +269,12 @@ class IVFPQ(_Inverted):
     @property
     def rotation_(self) -> np.ndarray | None:
         return self._lists().quantizer.rotation
+
+    def _spare_sources(self, out: Path, contents: Contents | None, rows: Input | None) -> None:
+        if out is not None:
+            earlier = contents.sources if isinstance(contents, Lists) else ()
+            places = [*(source.whereabouts for source in earlier), rows and whereabouts_of(rows)]
+            require_spared(Location.of(out), places)
 
     def _check(self, shape: tuple[int, ...] | None) -> None:
         require_integer("pq_bits", self.pq_bits, 4, 8)

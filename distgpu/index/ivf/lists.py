@@ -62,6 +62,10 @@ class Lists:
         return self.quantizer.precision
 
     @property
+    def most_probes(self) -> int:
+        return len(self.quantizer.centres)
+
+    @property
     def sizes(self) -> np.ndarray:
         return total_sizes(self.parts, self.quantizer.n_labels)
 
@@ -102,7 +106,11 @@ class Lists:
         call = fill_lists, quantizer, self.n_rows, checkpoint
         filled, arrays = run_shelved(job, *call, checkpoint=checkpoint, output=output)
         parts = *self.parts, Entries.of(arrays, filled.sizes)
-        return Lists(quantizer, parts, (*self.sources, *sources(filled)))
+        given = *self.sources, *sources(filled)
+        is_needed = quantizer.words is not None
+        return Lists(
+            quantizer, parts, recorded.in_room(given) if is_needed else recorded.bare(given)
+        )
 
     def _saved(self, saving: Saving) -> "Lists":
         return replace(self, parts=read_lists(saving.write(*self.stored()))[1])
@@ -153,7 +161,7 @@ class Lists:
         return self.quantizer.words is None or wish.refine > 1
 
     def efforts(self, k: int) -> list[int]:
-        most = min(len(self.quantizer.centres), MOST_MEASURED_PROBES)
+        most = min(self.most_probes, MOST_MEASURED_PROBES)
         return [*(1 << power for power in range((most - 1).bit_length())), most]
 
     def originals(self, source: Sequence[Input] | None) -> list[Original]:
@@ -170,7 +178,7 @@ class Lists:
 
     def portable(self) -> "Lists":
         parts = tuple(part.portable() for part in self.parts)
-        return Lists(self.quantizer, parts, tuple(own._replace(rows=None) for own in self.sources))
+        return Lists(self.quantizer, parts, recorded.bare(self.sources))
 
     def as_faiss(self, workshop: Workshop, n_probes: int, on_disk: bool | None) -> Any:
         return as_faiss(workshop, self.quantizer, self.parts, n_probes, on_disk)

@@ -10,12 +10,14 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
+from distgpu.formats.location import Location
 from distgpu.index.contents import SourceError
 from distgpu.runtime.block import Block
 from distgpu.runtime.dataset import Dataset, reopen
 from distgpu.runtime.inputs import Home, Input, as_input, load
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.jobs import run
+from distgpu.runtime.residence import room_beside
 from distgpu.runtime.table import Table
 
 RUN_VALUES = 1 << 20
@@ -35,18 +37,58 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, rows: Input, digests: np.ndarray) -> "Source":
-        stored = rows.data.whereabouts() if isinstance(rows.data, Dataset) else None
-        return cls(rows.shape[0], digests, stored, rows._replace(name="source"))
+        return cls(rows.shape[0], digests, whereabouts_of(rows), rows._replace(name="source"))
 
     def opened(self) -> Input:
         if self.rows:
             return self.rows
         if not self.whereabouts:
-            raise SourceError(f"This index's rows came from memory, and were not saved. {_CURE}")
+            raise SourceError(f"This index's rows came from memory, and were not kept. {_CURE}")
         try:
             return as_input(reopen(*self.whereabouts, self.length), "source")
         except (OSError, ValueError) as error:
             raise SourceError(f"This index's rows cannot be read: {error} {_CURE}") from None
+
+
+def whereabouts_of(rows: Input) -> tuple[Any, int] | None:
+    return rows.data.whereabouts() if isinstance(rows.data, Dataset) else None
+
+
+def bare(sources: Sequence[Source]) -> tuple[Source, ...]:
+    return tuple(source._replace(rows=None) for source in sources)
+
+
+def in_room(sources: Sequence[Source]) -> tuple[Source, ...]:
+    """Let go of arrays once they take more memory than is left, since batch may follow batch."""
+    owners = [_owner(source.rows) for source in sources]
+    held = list({id(own): own for own in owners if own is not None}.values())
+    if len(held) < 2 or sum(own.nbytes for own in held) <= room_beside(held[-1]):
+        return tuple(sources)
+    pairs = zip(sources, owners, strict=True)
+    return tuple(source if own is None else source._replace(rows=None) for source, own in pairs)
+
+
+def _owner(rows: Input | None) -> Array | None:
+    """The array whose memory these rows keep in use."""
+    if rows is None or rows.home is Home.LAZY:
+        return None
+    owner = rows.data.base if isinstance(rows.data.base, type(rows.data)) else rows.data
+    return None if isinstance(owner, np.memmap) else owner
+
+
+def require_spared(out: Location, places: Sequence[tuple[Any, int] | None]) -> None:
+    """Codes cannot give back the rows that were at these whereabouts."""
+    for recipe, _ in filter(None, places):
+        if isinstance(recipe, dict) and "select" in recipe:
+            require_spared(out, [recipe["select"][0][:2]])
+            continue
+        paths = recipe["path"] if isinstance(recipe, dict) else recipe
+        for path in map(Location.of, [paths] if isinstance(paths, str) else paths):
+            if out.holds(path):
+                raise ValueError(
+                    f"Writing {out} would replace this index's source rows in {path}, of which it "
+                    "keeps only codes. Give another path."
+                )
 
 
 def opened(sources: Sequence[Source], given: Sequence[Input] | None, width: int) -> list[Source]:
@@ -101,8 +143,8 @@ def measure(
         first = int(differing[0]) * step
         raise SourceError(
             f"The source rows{f' in {place.locate(first)}' if place else ''} have changed since "
-            f"they were added, among rows {first:,} to {min(first + step, source.length) - 1:,}. "
-            f"{_CURE} Or build the index again."
+            f"they were added, in value or type, among rows {first:,} to "
+            f"{min(first + step, source.length) - 1:,}. {_CURE} Or build the index again."
         )
     return distances
 
