@@ -14,7 +14,7 @@ from dask.system import CPU_COUNT
 from scipy import sparse
 from scipy.spatial.distance import cdist
 from scipy.special import rel_entr
-from sklearn import metrics
+from sklearn import cluster, metrics
 from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
@@ -123,6 +123,19 @@ def compare_indexes(rows: np.ndarray, repeats: int) -> None:
         graph.to_faiss(path := f"{folder}/graph.faiss")
         searching, (_, ids) = best_of(repeats, faiss.read_index(path).search, queries, 10)
     print(f"| GraphIndex, in Faiss | {building:.2f} s | {searching:.2f} s | {recall(ids)} |")
+
+
+def compare_spectral(repeats: int) -> None:
+    rows, classes = load_fashion_mnist("test")
+    rows = rows.astype(np.float32)
+    options = {"affinity": "nearest_neighbors", "n_neighbors": GRAPH_K, "random_state": 0}
+    print("\n| Spectral clustering of the test rows | Time | NMI with the classes |")
+    print("|---|---|---|")
+    for name, library in {"distgpu": distgpu, "scikit-learn": cluster}.items():
+        model = library.SpectralClustering(10, **options).fit(rows[:500])  # compiles the loops
+        seconds, labels = best_of(repeats, model.fit_predict, rows)
+        score = metrics.normalized_mutual_info_score(classes, labels)
+        print(f"| {name} | {seconds:.2f} s | {score:.3f} |", flush=True)
 
 
 def peer_for(metric: str) -> tuple[str, Callable[[np.ndarray, np.ndarray], np.ndarray]]:
@@ -237,6 +250,7 @@ def main() -> None:
         compare(rows, options.repeats)
         compare_knn(rows, options.repeats)
         compare_indexes(rows, options.repeats)
+        compare_spectral(options.repeats)
         compare_matrices(rows, options.repeats)
         compare_sparse(options.repeats)
         show_graphs(rows)

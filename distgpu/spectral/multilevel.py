@@ -8,7 +8,7 @@ from operator import add
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial import Chebyshev
+from numpy.polynomial.chebyshev import chebpts1
 from scipy.linalg import cho_solve_banded, cholesky_banded
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import reverse_cuthill_mckee
@@ -22,8 +22,8 @@ from distgpu.spectral.matrix import NOTHING, Matrix
 
 BAND_VALUES, MOST_FACTORISED = (1 << 16, 1 << 22), 1 << 17
 JUMPS = 4
-STEPS = np.reciprocal(Chebyshev.basis(3, domain=(0.12, 2)).roots()).tolist()
-"""Jacobi steps of these lengths damp all but the lowest eigenvalues most."""
+STEPS = (1 / (1.06 + 0.94 * chebpts1(3))).tolist()
+"""Jacobi steps of these lengths do most to damp the eigenvalues from 0.12 to 2."""
 OVERSHOOT = 1.4
 """A correction that is constant on each group is too stiff, so it falls short."""
 

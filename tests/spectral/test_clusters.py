@@ -44,7 +44,7 @@ def test_an_isolated_node_is_alone(backend, form, way):
 
 def test_with_more_components_than_clusters_the_smallest_share_one(backend):
     sizes = [2, 9, 1, 30, 9]
-    affinity = sparse.block_diag([np.ones((size, size)) for size in sizes])
+    affinity = sparse.block_diag([sparse.csr_array(np.ones((size, size))) for size in sizes])
     with pytest.warns(UserWarning, match="5 connected components. The 2 largest"):
         labels = SpectralClustering(3, affinity="precomputed").fit_predict(affinity)
     assert_array_equal(labels, np.repeat(np.int32([2, 1, 2, 0, 2]), sizes), strict=True)

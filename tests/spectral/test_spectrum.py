@@ -107,7 +107,7 @@ def test_hundreds_of_vectors(backend):
 
 def test_components_are_flat_and_the_first_vector_is_constant(backend):
     sizes = [30, 50, 1, 40]
-    affinity = sparse.block_diag([np.ones((size, size)) for size in sizes])
+    affinity = sparse.block_diag([sparse.csr_array(np.ones((size, size))) for size in sizes])
     model = SpectralClustering(6, affinity="precomputed").fit(affinity)
     check_spectrum(model, affinity)
     assert_array_equal(model.eigenvalues_[:4], 0)
