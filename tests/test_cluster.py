@@ -306,7 +306,7 @@ def test_a_lone_worker_reports_its_rounds(client):
     events = []
     with dask.config.set({"distgpu.min-task-time": "1h"}), progress.listening(events.append):
         KMeans(12, max_iter=3, tol=0).fit(da.from_array(X))
-    assert events[-3:] == [("rounds", done, 3) for done in (1, 2, 3)]
+    assert [event[:3] for event in events[-3:]] == [("rounds", done, 3) for done in (1, 2, 3)]
 
 
 def test_saving_after_the_client_has_closed_says_so(cluster, tmp_path):

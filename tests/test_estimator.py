@@ -148,7 +148,7 @@ def test_a_fit_reports_its_place_and_every_round(backend):
     with progress.listening(events.append):
         KMeans(max_iter=3, tol=0).fit(X)
     assert events[0].devices.startswith("this process")
-    assert events[-3:] == [("rounds", done, 3) for done in (1, 2, 3)]
+    assert [event[:3] for event in events[-3:]] == [("rounds", done, 3) for done in (1, 2, 3)]
 
 
 def test_set_params_leaves_a_fitted_model_as_it_is(tmp_path):

@@ -76,7 +76,7 @@ def kept(tmp_path):
     """The checkpoint of a weighted fit that was interrupted after its fourth round."""
 
     def interrupt(event):
-        if event == ("rounds", 5, ROUNDS):
+        if event[:3] == ("rounds", 5, ROUNDS):
             raise KeyboardInterrupt
 
     with progress.listening(interrupt), pytest.raises(KeyboardInterrupt):
