@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.base import (
-    BaseEstimator,
     ClassNamePrefixFeaturesOutMixin,
     ClusterMixin,
     TransformerMixin,
 )
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from distgpu.backend.metrics import METRICS, Metric
 from distgpu.backend.precision import Precision, precision_for
@@ -26,6 +25,7 @@ from distgpu.kmeans.parameters import check_parameters
 from distgpu.kmeans.work import label_types
 from distgpu.runtime.block import Block
 from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.fitted import Fitted
 from distgpu.runtime.inputs import Input, as_input, is_dask
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for, map_rows, map_rows_lazily, run
@@ -38,7 +38,7 @@ PER_ROW = ("labels", "distances")
 UNFINISHED = "X may have many equal rows, or max_iter may be too low"
 
 
-class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
+class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Fitted):
     """K-means with exact assignments and exact sums, on a CPU, a GPU or a Dask cluster.
 
     The same data, parameters and seed give the same bits, on any number of workers.
@@ -113,7 +113,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         job, options = fit_job(parameters, X, sample_weight)
         checkpoint = checkpoint_for(parameters.pop("checkpoint"), job, vars(options))
         fit, per_row = run(job, fit_kmeans, options, checkpoint=checkpoint)
-        self._check_columns(X, job.rows, reset=True)
+        self._check_columns(X, job.rows.data, reset=True)
         self.labels_, self.distances_ = per_row
         self.cluster_centers_, self.inertia_, self.cluster_sizes_, self.n_iter_, *_ = fit
         # Neither `set_params` nor a change to the file of given centres alters a fitted model.
@@ -190,12 +190,6 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def _read_rows_from(self, saved: "SavedResult") -> None:
         self.labels_, self.distances_ = (Dataset(saved.source(name)).to_dask() for name in PER_ROW)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A Dask array lives only as long as its cluster or its files, and a pickle may not."""
-        state = super().__getstate__()
-        lazy = {name for name in ("labels_", "distances_") if is_dask(state.get(name))}
-        return state | {name: as_input(state[name], name, ndim=1).for_pickle() for name in lazy}
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
@@ -231,14 +225,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         model.labels_, model.distances_ = (_zeros((n_rows,), t) for t in label_types(precision))
         return model
 
-    def _check_columns(self, X: Any, rows: Input, reset: bool) -> None:
-        named = X if hasattr(X, "columns") else rows.data
-        validate_data(self, named, reset=reset, skip_check_array=True)
-
     def _fitted_input(self, X: Any) -> Input:
         check_is_fitted(self)
         rows = as_input(X, "X")
-        self._check_columns(X, rows, reset=False)
+        self._check_columns(X, rows.data, reset=False)
         return rows
 
     def _warn_of_empty_clusters(self, precision: Precision) -> None:

@@ -1,39 +1,29 @@
-"""What the two spectral estimators share: checks, the embedding and saving."""
+"""What the two spectral estimators share: their checks, and the embedding."""
 
 import math
-import os
 import warnings
-from contextlib import suppress
 from numbers import Real
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted, validate_data
 
 from distgpu.distances.choices import distance_for, require_choice
 from distgpu.kmeans.parameters import Seed, require_integer, require_seed, seed_for
-from distgpu.neighbors.graph import USUAL_RECALL, graph_request
-from distgpu.runtime.dataset import Dataset
-from distgpu.runtime.inputs import Home, Input, is_dask
+from distgpu.neighbors.given import Given
+from distgpu.runtime.fitted import Fitted
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for
-from distgpu.runtime.output import Path, StorageOptions
-from distgpu.runtime.results import write_arrays
+from distgpu.runtime.output import Path
 from distgpu.runtime.shelved_jobs import run_shelved
 from distgpu.spectral.embed import Spectrum, Wish
-from distgpu.spectral.inputs import AFFINITIES, Given, planned_source, source_for
+from distgpu.spectral.inputs import AFFINITIES, given_for, planned_source, source_for
 from distgpu.spectral.jobs import Order, embed_table, spectral_job
 from distgpu.spectral.labels import Sample
 from distgpu.spectral.sources import Source
 
-if TYPE_CHECKING:
-    from distgpu.formats.saved import SavedResult
-
 USUAL_TOLERANCE, MOST_VECTORS = 1e-3, 4096
 SOLVERS = "arpack", "lobpcg", "amg"
-VALUES = "n_connected_components", "n_iter", "converged"
 
 
 class Embedded(NamedTuple):
@@ -45,9 +35,9 @@ class Embedded(NamedTuple):
     """With the seed that was used."""
 
 
-class Spectral(BaseEstimator):
-    saved_kind: ClassVar[str]
-    per_row: ClassVar[tuple[str, ...]]
+class Spectral(Fitted):
+    model_arrays = "eigenvalues", "residuals"
+    model_values = "n_connected_components", "n_iter", "converged"
     dropped: ClassVar[int]
     """How many of the first eigenvectors it leaves out."""
 
@@ -88,7 +78,7 @@ class Spectral(BaseEstimator):
 
     def _checked(self, X: Any) -> Given:
         self.check_parameters()
-        given = Given.of(X, self.affinity)
+        given = given_for(X, self.affinity)
         self.check_parameters(given.rows.shape[0])
         return given
 
@@ -96,15 +86,9 @@ class Spectral(BaseEstimator):
         """The graph's job, if any, and the eigensolver's, for a memory plan. This reads no rows."""
         given, parameters = self._checked(X), self.get_params(deep=False)
         source = planned_source(given, parameters)
-        jobs = [spectral_job(source, self._order(source, 0))]
-        if (
-            self.affinity == "nearest_neighbors"
-            and isinstance(given.rows, Input)
-            and not given.graph
-        ):
-            asked = source.rows.shape[1], self.metric, "auto", 0, USUAL_RECALL, 2
-            jobs.insert(0, graph_request(given.rows.data, *asked).job)
-        return jobs
+        searches = self.affinity == "nearest_neighbors"
+        jobs = given.jobs(source.rows.shape[1], self.metric) if searches else []
+        return [*jobs, spectral_job(source, self._order(source, 0))]
 
     def _sizes(self, n_rows: int) -> tuple[int, int]:
         """How many columns the embedding has, and how many of its rows are to be sampled."""
@@ -116,9 +100,9 @@ class Spectral(BaseEstimator):
         wish = Wish(int(width) + self.dropped, tolerance, seed)
         return Order(source.affinity, wish, self.dropped, sample_size)
 
-    def _embed(self, X: Any, given: Given) -> Embedded:
+    def _embed(self, given: Given) -> Embedded:
         parameters = self.get_params(deep=False) | {"random_state": seed_for(self.random_state)}
-        source = source_for(X, given, parameters, folder := parameters.pop("checkpoint"))
+        source = source_for(given, parameters, folder := parameters.pop("checkpoint"))
         job = spectral_job(source, order := self._order(source, parameters["random_state"]))
         checkpoint = checkpoint_for(folder, job, source.identity | vars(order.wish))
         (spectrum, sample), (embedding, groups) = run_shelved(
@@ -126,10 +110,9 @@ class Spectral(BaseEstimator):
         )
         return Embedded(spectrum, sample, embedding, groups, parameters)
 
-    def _become(self, X: Any, given: Given, embedded: Embedded) -> Self:
+    def _become(self, given: Given, embedded: Embedded) -> None:
         if not given.graph:
-            named = X if hasattr(X, "columns") else given.rows
-            validate_data(self, named, reset=True, skip_check_array=True)
+            self._check_columns(given.data, given.rows, reset=True)
         values, residuals, self.n_connected_components_, self.n_iter_, self.converged_ = (
             embedded.spectrum
         )
@@ -143,41 +126,6 @@ class Spectral(BaseEstimator):
                 ConvergenceWarning,
                 stacklevel=3,
             )
-        return self
-
-    def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
-        """Write one Zarr group, whole or not at all. Dask arrays are then read from there."""
-        from distgpu.formats.saved import write_result
-
-        check_is_fitted(self)
-        values = {name: getattr(self, f"{name}_") for name in VALUES}
-        names = "eigenvalues", "residuals", *self.per_row
-        described = self.saved_kind, self._fitted_parameters, values
-        with write_result(path, *described, storage_options=storage_options) as writer:
-            write_arrays(writer, {name: getattr(self, f"{name}_") for name in names})
-        if is_dask(self.embedding_):
-            with suppress(ValueError, FileNotFoundError):  # Another save is replacing it already.
-                self.__dict__.update(self._rows_of(writer.saved))
-
-    @classmethod
-    def from_saved(cls, saved: "SavedResult") -> Self:
-        model = cls(**saved.parameters)
-        model.__dict__.update(
-            {f"{name}_": saved.values[name] for name in VALUES}, **cls._rows_of(saved)
-        )
-        model.eigenvalues_, model.residuals_ = map(saved.array, ("eigenvalues", "residuals"))
-        model._fitted_parameters = saved.parameters
-        return model
-
-    @classmethod
-    def _rows_of(cls, saved: "SavedResult") -> dict[str, Any]:
-        return {f"{name}_": Dataset(saved.source(name)).to_dask() for name in cls.per_row}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A Dask array lives only as long as its cluster or its files, and a pickle may not."""
-        state = super().__getstate__()
-        lazy = {name: value for name, value in state.items() if is_dask(value)}
-        return state | {name: Input(name, a, Home.LAZY).in_memory() for name, a in lazy.items()}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -86,7 +86,7 @@ class SpectralEmbedding(Spectral):
     def fit(self, X: Any, y: None = None) -> Self:
         """Embed the rows of `X`: an array, sparse matrix, Dataset, path or `Graph`."""
         given = self._checked(X)
-        self._become(X, given, self._embed(X, given))
+        self._become(given, self._embed(given))
         if (count := self.n_connected_components_) > 1:
             flat = min(count - 1, self.n_components)
             message = f"The graph has {count:,} connected components, so the first {flat} "
@@ -181,9 +181,9 @@ class SpectralClustering(ClusterMixin, Spectral):
     def fit(self, X: Any, y: None = None) -> Self:
         """Cluster the rows of `X`: an array, sparse matrix, Dataset, path or `Graph`."""
         given = self._checked(X)
-        embedded = self._embed(X, given)
+        embedded = self._embed(given)
         self.labels_ = self._labels(embedded)
-        self._become(X, given, embedded)
+        self._become(given, embedded)
         most = min(len(self.eigenvalues_), self.n_clusters)
         if (count := self.n_connected_components_) > most > 1 and not self.n_iter_:
             warnings.warn(

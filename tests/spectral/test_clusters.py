@@ -163,7 +163,7 @@ def with_entry(value, form=np.array):
     ("options", "rows", "message"),
     [
         ({"n_clusters": 21}, X[:20], "n_clusters=21 .* n_samples=20"),
-        ({"n_neighbors": 21}, X[:20], "n_neighbors=21 .*n_samples=20"),
+        ({"n_neighbors": 21}, X[:20], "n_neighbors=21 .* n_samples=20"),
         ({"n_neighbors": 12}, graph_of(X, 10), "needs a graph with k=11, .* has k=10"),
         ({"affinity": "rbf"}, graph_of(X, 10), "X is a graph"),
         ({"affinity": "rbf", "gamma": -1}, X, "gamma must"),

@@ -1,0 +1,78 @@
+"""What a model of each row's neighbours is fitted to: the rows, or a graph that stands for them."""
+
+import os
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distgpu.backend.precision import precision_for
+from distgpu.backend.selection import Neighbours
+from distgpu.neighbors.graph import USUAL_RECALL, Graph, graph_request, knn_graph
+from distgpu.runtime.inputs import Home, Input, as_input
+from distgpu.runtime.job import Job
+from distgpu.runtime.output import Path
+from distgpu.runtime.residence import lazy_zeros
+from distgpu.runtime.sparse_inputs import SparseInput, as_sparse_input, is_sparse
+
+
+class Given(NamedTuple):
+    """Making one reads no rows."""
+
+    data: Any
+    rows: Input | SparseInput
+    """For a graph, its distances."""
+    graph: Graph | None = None
+
+    @classmethod
+    def of(cls, X: Any, takes_sparse: bool = True) -> "Given":
+        if graph := _as_graph(X):
+            return cls(X, as_input(graph.distances, "X"), graph)
+        return cls(
+            X, as_sparse_input(X, "X") if takes_sparse and is_sparse(X) else as_input(X, "X")
+        )
+
+    @property
+    def most_others(self) -> int:
+        """How many neighbours a row can have, beside itself."""
+        return self.rows.shape[1] if self.graph else self.rows.shape[0] - 1
+
+    def require_others(self, k: int, setting: str) -> None:
+        """`setting` is the user's, which calls for so many."""
+        if k >= (n_rows := self.rows.shape[0]):
+            raise ValueError(
+                f"{setting} needs at least {k + 1} rows, and X has n_samples={n_rows}. Lower it."
+            )
+        if k > self.most_others:
+            raise ValueError(
+                f"{setting} needs a graph with k={k}, and this one has k={self.most_others}. Lower "
+                "it, or build the graph anew."
+            )
+
+    def neighbours(self, k: int, metric: str, seed: int, checkpoint: Path) -> Neighbours:
+        """Each row's nearest `k` others, in the input's form. It builds a graph if it has none."""
+        graph = self.graph or knn_graph(self.data, k, metric, "auto", seed, checkpoint=checkpoint)
+        return Neighbours(graph.distances[:, :k], graph.indices[:, :k])
+
+    def jobs(self, k: int, metric: str) -> list[Job]:
+        """What `neighbours` would run, for a memory plan."""
+        if self.graph or not isinstance(self.rows, Input):
+            return []
+        return [graph_request(self.rows.data, k, metric, "auto", 0, USUAL_RECALL, 2).job]
+
+    def planned_neighbours(self, k: int) -> Neighbours:
+        """Shaped as `neighbours` would be, in zeros that take no memory."""
+        types = precision_for(self.rows.dtype).dtype, np.int64
+        zeros = (np.broadcast_to(np.zeros((), dtype), (self.rows.shape[0], k)) for dtype in types)
+        is_lazy = isinstance(self.rows, Input) and self.rows.home is Home.LAZY
+        return Neighbours(*(map(lazy_zeros, zeros) if is_lazy else zeros))
+
+
+def _as_graph(X: Any) -> Graph | None:
+    if isinstance(X, str | os.PathLike):
+        from distgpu.formats.saved import read_result
+
+        with suppress(ValueError, OSError):  # Whatever else it is, opening it says what is wrong.
+            if (saved := read_result(X)).kind == Graph.saved_kind:
+                return Graph.from_saved(saved)
+    return X if isinstance(X, Graph) else None
