@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distgpu.formats.location import Location
+from distgpu.formats.stamps import MARKS
 
 REMOTE_COPIES = 3
 """An HTTP client holds what it fetches in parts and joined, and another library may copy that."""
-_CHANGE_MARKS = ("ETag", "etag", "generation", "mtime", "LastModified", "created")
 
 
 class TransferError(OSError):
@@ -53,7 +53,7 @@ class File(NamedTuple):
             ) from None
         if details["size"] != self.size:
             raise self.changed()
-        return repr([details.get(mark) for mark in _CHANGE_MARKS])
+        return repr([details.get(mark) for mark in MARKS])
 
     def changed(self) -> ValueError:
         return ValueError(f"{self} has changed since it was opened. Open it again.")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from distgpu.formats.file import File
 from distgpu.formats.location import Location
+from distgpu.formats.patterns import split_local
 
 SUFFIXES = {
     "parquet": (".parquet", ".parq", ".pq"),
@@ -172,9 +173,8 @@ def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, int | None]]:
 def _matching(pattern: Location) -> Found:
     matches: Found
     if pattern.is_local:
-        # The folders that exist may have brackets in their names.
-        root = next(parent for parent in Path(pattern.url).parents if parent.exists())
-        names = glob.glob(str(Path(pattern.url).relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+        root, rest = split_local(pattern.url)
+        names = glob.glob(rest, root_dir=root, recursive=True)  # noqa: PTH207
         paths = [root / name for name in names if not _is_hidden(name)]
         matches = [(Location(str(p)), None if p.is_dir() else p.stat().st_size) for p in paths]
     else:

@@ -14,7 +14,7 @@ from distgpu.formats.patterns import split_local
 
 TICK_SECONDS, COARSE_TICK_SECONDS = 0.02, 2
 """Two writes that are closer than this can give a file the same times."""
-_MARKS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created", "CRC")
+MARKS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created", "CRC")
 """What the various stores say of an object that changes when it is written."""
 
 
@@ -63,6 +63,6 @@ def _remote_files(place: Location) -> Iterator[tuple[Any, ...]]:
     for path, found in (fs.glob(pattern, detail=True) if is_glob else {pattern: {}}).items():
         files = {path: found} if found.get("type") == "file" else fs.find(path, detail=True)
         for name, info in files.items():
-            if not (marks := [str(info[key]) for key in _MARKS if info.get(key) is not None]):
+            if not (marks := [str(info[key]) for key in MARKS if info.get(key) is not None]):
                 raise LookupError(name)
             yield name, info["size"], *marks
