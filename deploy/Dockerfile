@@ -3,7 +3,7 @@
 FROM python:3.12-slim-bookworm
 
 # cuda12 in place of cuda13 suits a driver older than 580.
-ARG EXTRAS=cuda13,s3
+ARG EXTRAS=cuda13,hdf5,s3
 COPY pyproject.toml README.md /src/
 COPY distgpu /src/distgpu
 RUN pip install --no-cache-dir "/src[${EXTRAS}]" && rm -r /src

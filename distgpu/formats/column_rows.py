@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from distgpu.formats.columns import Layout
 from distgpu.formats.file import File, FileRows
-from distgpu.formats.source import pieces_at, row_bytes, staggered
+from distgpu.formats.source import pieces_at, row_bytes
 
 STEP_BYTES = 1 << 19
 """Rows are converted in steps that stay in the processor's cache."""
@@ -35,7 +35,8 @@ class ColumnRows(FileRows):
         self._layout, self._edges = layout, edges
         self._step = max(1, self._step_scale * STEP_BYTES // row_bytes(self.shape, self.dtype))
         if len(layout.names) > 1:
-            self._step = staggered(max(self._step, _LEAST_STEP_VALUES))
+            # An odd number of cache lines, or transposing would evict one column with the next.
+            self._step = (max(self._step, _LEAST_STEP_VALUES) // 16 | 1) * 16
 
     @property
     def _step_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """One file of rows, local or remote, and what the sources over such files share."""
 
 import io
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -115,6 +116,16 @@ class Handle(io.RawIOBase):
         if not data:
             raise self._file.changed()
         return data + self.bytes_at(offset + len(data), count - len(data))
+
+    def view(self, offset: int, count: int) -> np.ndarray:
+        """Bytes that are to be rearranged. Those of a local file are mapped, which saves a copy."""
+        if self._descriptor is None:
+            return np.frombuffer(self.bytes_at(offset, count), np.uint8)
+        skipped = offset % mmap.ALLOCATIONGRANULARITY
+        mapped = mmap.mmap(
+            self._descriptor, skipped + count, prot=mmap.PROT_READ, offset=offset - skipped
+        )
+        return np.frombuffer(mapped, np.uint8)[skipped:]
 
     def fill(self, offset: int, out: np.ndarray) -> None:
         """Read into a contiguous array. A local file is read with no copy."""

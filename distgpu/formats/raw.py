@@ -9,7 +9,7 @@ import numpy as np
 from distgpu.backend.arrays import PIECE_BYTES
 from distgpu.formats.file import REMOTE_COPIES, File, FileRows, Handle
 from distgpu.formats.listing import suffix_of
-from distgpu.formats.source import Opened, Request, even_pieces, row_bytes, staggered
+from distgpu.formats.source import Opened, Request, even_pieces, row_bytes
 
 _TYPES = {
     ".fbin": "<f4",
@@ -20,9 +20,7 @@ _TYPES = {
     ".ivecs": "<i4",
 }
 _NPY_HEAD_BYTES = 1 << 14
-_STEP_BYTES = 1 << 19
-"""Local rows that must be rearranged are read in steps that stay in the processor's cache."""
-_LEAST_RUN_BYTES = 1 << 12
+_LEAST_RUN_BYTES, _LEAST_REQUEST_BYTES = 32 << 10, 256 << 10
 _WIDTH = np.dtype("<i4")
 
 
@@ -56,21 +54,23 @@ class RawRows(FileRows):
 
 
 class _ColumnMajorRows(RawRows):
-    """In Fortran order, as a DataFrame's values are. A piece takes a read for each column."""
+    """In Fortran order, as a DataFrame's values are. From a URL, each column takes a request."""
 
     def __init__(self, file: File, shape: tuple[int, ...], stored: np.dtype, offset: int) -> None:
         super().__init__(file, shape, stored, offset)
-        least = _LEAST_RUN_BYTES * (8 if file.location.is_local else 64) // stored.itemsize
+        least = (
+            _LEAST_RUN_BYTES if file.location.is_local else _LEAST_REQUEST_BYTES
+        ) // stored.itemsize
         self._piece_rows = max(self._piece_rows, min(least, 16 * self._piece_rows))
 
-    @property
-    def overhead(self) -> int:
-        return staggered(min(self._piece_rows, self.shape[0])) * self._row_bytes + super().overhead
-
     def _read(self, handle: Handle, start: int, out: np.ndarray) -> None:
-        columns = np.empty((out.shape[1], staggered(len(out))), self._stored)[:, : len(out)]
-        for index, column in enumerate(columns):
-            handle.fill(self._offset + (index * self.shape[0] + start) * out.itemsize, column)
+        if self._file.location.is_local:
+            values = handle.view(self._offset, self._file.size - self._offset).view(self._stored)
+            columns = values.reshape(self.shape[::-1])[:, start : start + len(out)]
+        else:
+            columns = np.empty(out.shape[::-1], self._stored)
+            for index, column in enumerate(columns):
+                handle.fill(self._offset + (index * self.shape[0] + start) * out.itemsize, column)
         out[...] = columns.T
 
 
@@ -80,26 +80,20 @@ class _PrefixedRows(RawRows):
     def __init__(self, file: File, shape: tuple[int, ...], stored: np.dtype) -> None:
         super().__init__(file, shape, stored, 0)
         self._record = np.dtype([("width", _WIDTH), ("values", stored, shape[1:])])
-        step_bytes = _STEP_BYTES if file.location.is_local else PIECE_BYTES
-        self._step = max(1, min(step_bytes // self._record.itemsize, shape[0]))
-
-    @property
-    def overhead(self) -> int:
-        copies = 1 if self._file.location.is_local else 1 + REMOTE_COPIES
-        return self._step * (copies * self._record.itemsize + 1)
+        self._row_bytes = self._record.itemsize
+        self._piece_rows = max(1, PIECE_BYTES // self._row_bytes)
 
     def _read(self, handle: Handle, start: int, out: np.ndarray) -> None:
-        buffer = np.empty(min(self._step, len(out)), self._record)
-        for first in range(0, len(out), self._step):
-            records = buffer[: len(out) - first]
-            handle.fill((start + first) * self._record.itemsize, records)
-            if (is_ragged := records["width"] != self.shape[1]).any():
-                row = int(is_ragged.argmax())
-                raise ValueError(
-                    f"Row {start + first + row:,} of {self._file} has {records['width'][row]:,} "
-                    f"values, where row 0 has {self.shape[1]:,}. All must be as wide."
-                )
-            out[first : first + len(records)] = records["values"]
+        records = handle.view(start * self._row_bytes, len(out) * self._row_bytes).view(
+            self._record
+        )
+        out[...] = records["values"]
+        if not (widths := records["width"]).min() == widths.max() == self.shape[1]:
+            row = int((widths != self.shape[1]).argmax())
+            raise ValueError(
+                f"Row {start + row:,} of {self._file} has {widths[row]:,} values, where row 0 has "
+                f"{self.shape[1]:,}. All must be as wide."
+            )
 
 
 def open_npy(file: File, request: Request) -> Opened:

@@ -90,11 +90,6 @@ def row_bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
     return max(1, math.prod(shape[1:])) * (TEXT_BYTES if dtype == TEXT else dtype.itemsize)
 
 
-def staggered(length: int) -> int:
-    """A length for columns that are to be transposed, at which they share no line of the cache."""
-    return (-(-length // 16) | 1) * 16
-
-
 def even_pieces(start: int, stop: int, step: int) -> list[tuple[int, int]]:
     """Cut a range at the multiples of `step`."""
     cuts = range((start // step + 1) * step, stop, step)

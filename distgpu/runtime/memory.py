@@ -12,6 +12,7 @@ from distgpu.runtime.job import Job, Shelving, Tier, Work
 
 LEAST_BLOCK_ROWS, LEAST_BLOCK_PAIRS = 256, 1 << 25
 """A block has fewer rows than that only if they still meet about so many vectors in all."""
+LONG_PIECE_BYTES = 64 << 20
 STREAMED_BYTES = 256 << 20
 """A larger streamed block would only lengthen the wait for the first one."""
 STREAMING_SHARE = 0.75
@@ -139,10 +140,12 @@ def make_plan(
     # What cannot be streamed. On the CPU, what the host needs is needed of the device.
     host = costs.least_host + (returned - returned_there)
     least = costs.device(costs.block_sizes()[-1], 0) + (0 if on_gpu else host)
-    _require(least, limit, _LIMIT, demand.work.cause)
-    _require(least + returned_there, room.device, _GPU if on_gpu else _HOST, demand.work.cause)
+    host_cause = demand.work.cause + _long_pieces(demand)
+    cause = demand.work.cause if on_gpu else host_cause
+    _require(least, limit, _LIMIT, cause)
+    _require(least + returned_there, room.device, _GPU if on_gpu else _HOST, cause)
     if on_gpu:
-        _require(host, room.host, _HOST, demand.work.cause)
+        _require(host, room.host, _HOST, host_cause)
     budget = min(limit, max(ceiling, least), room.device - returned_there)
 
     # The host's spare memory goes to readers and results first, and then to rows.
@@ -334,6 +337,16 @@ _HOST = (
 
 
 _ANYWHERE = "wherever it runs, even with its rows streamed"
+
+
+def _long_pieces(demand: Demand) -> str:
+    piece_rows, overhead, _ = demand.reading
+    if not overhead or piece_rows * demand.copied_bytes <= LONG_PIECE_BYTES:
+        return ""
+    return (
+        f"The rows are read {piece_rows:,} at a time. Smaller chunks or row groups would take "
+        "less memory, and `distgpu convert` writes those. "
+    )
 
 
 def _require(

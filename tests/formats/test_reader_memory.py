@@ -56,3 +56,13 @@ def test_parquet_is_streamed_under_a_limit(tmp_path):
     expected = model.fit(rows).labels_
     with dask.config.set({"distgpu.memory-limit": "40MB"}):
         assert_array_equal(model.fit(tmp_path / "x.parquet").labels_, expected)
+
+
+def test_a_row_group_that_cannot_fit_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("distgpu.runtime.memory.LONG_PIECE_BYTES", X.nbytes // 2)
+    WRITERS["list.parquet"](tmp_path / "x.parquet", X, group=None)
+    with (
+        dask.config.set({"distgpu.memory-limit": "1MB", "distgpu.backend": "cpu"}),
+        pytest.raises(ValueError, match=r"read 6,000 at a time.*distgpu convert"),
+    ):
+        distgpu.KMeans(4).fit(tmp_path)

@@ -47,7 +47,7 @@ def test_every_format_gives_the_same_bits(tmp_path, store, name):
     for rows in opened(path), opened(upload(path, store)):
         assert (rows.shape, rows.dtype, rows.ids) == (X.shape, X.dtype, None)
         assert np.asarray(rows).tobytes() == X.tobytes()
-        assert len(rows.pieces()) > 1 or name in ("fortran.npy", "gzip.h5", "lzf.h5")
+        assert len(rows.pieces()) > 1 or name in ("gzip.h5", "lzf.h5")
         for own in slice(0, 1), slice(69, 211), slice(141, 142), slice(399, 400), slice(9, 9):
             assert_array_equal(rows[own].read_here(), X[own])
         assert_array_equal(rows[[399, 3, 3, 75]], X[[399, 3, 3, 75]])
