@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distgpu.backend.arrays import on_gpu
 from distgpu.backend.precision import precision_for
 from distgpu.backend.selection import Neighbours
 from distgpu.neighbors.graph import USUAL_RECALL, Graph, graph_request, knn_graph
@@ -53,6 +54,17 @@ class Given(NamedTuple):
         """Each row's nearest `k` others, in the input's form. It builds a graph if it has none."""
         graph = self.graph or knn_graph(self.data, k, metric, "auto", seed, checkpoint=checkpoint)
         return Neighbours(graph.distances[:, :k], graph.indices[:, :k])
+
+    def least_entries(self, count: int) -> Neighbours:
+        """Of each row of a square matrix of distances, on the host. Its own may be among them."""
+        from sklearn.neighbors import NearestNeighbors
+
+        rows = self.rows
+        distances = rows.in_memory() if isinstance(rows, Input) else self.data
+        if on_gpu(rows.data if isinstance(rows, Input) else rows.values):
+            distances = distances.get()
+        search = NearestNeighbors(n_neighbors=count, metric="precomputed").fit(distances)
+        return Neighbours(*search.kneighbors(distances))
 
     def jobs(self, k: int, metric: str) -> list[Job]:
         """What `neighbours` would run, for a memory plan."""

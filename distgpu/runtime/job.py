@@ -79,7 +79,7 @@ class Job(NamedTuple):
     work: Work
     weights: Input | None = None
     companions: tuple[Input, ...] = ()
-    """Integers with one for each row, such as ids. An algorithm reads them when it wants to."""
+    """Arrays with a part for each row, such as ids. An algorithm reads them when it wants to."""
 
     @property
     def is_lazy(self) -> bool:

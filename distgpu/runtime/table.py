@@ -90,12 +90,13 @@ class Table:
                 )
 
     def companions(self, rows: range) -> list[Array]:
-        """The job's companions for some of this worker's rows, as int64 on its device."""
+        """The job's companions for some of this worker's rows, on its device. Ids are int64."""
         job, first = self._shard.job, self._shard.job.rows.first_row
         parts = (
             given.part(range(rows.start - first, rows.stop - first)) for given in job.companions
         )
-        return [self.backend.asarray(p.in_memory()).astype(np.int64, copy=False) for p in parts]
+        arrays = (self.backend.asarray(part.in_memory()) for part in parts)
+        return [a.astype(np.int64, copy=False) if a.dtype.kind in "biu" else a for a in arrays]
 
     def each(self, function: Callable[..., T], *args: Any) -> Iterator[T]:
         """`function(block, *args)` for each of this worker's blocks."""

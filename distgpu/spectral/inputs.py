@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from distgpu.backend.arrays import on_gpu
 from distgpu.backend.precision import FLOAT64, precision_for
 from distgpu.distances.choices import gram_kernel_for
 from distgpu.neighbors.given import Given
@@ -36,7 +35,7 @@ def source_for(given: Given, parameters: Mapping[str, Any], checkpoint: Path) ->
         return source
     k = source.rows.shape[1]
     if not given.graph and affinity == "precomputed_nearest_neighbors":
-        return sources.from_lists(_nearest_entries(given, k + 1), source.precision)
+        return sources.from_lists(given.least_entries(k + 1).ids, source.precision)
     found = given.neighbours(k, parameters["metric"], parameters["random_state"], checkpoint)
     return sources.from_lists(found.ids, source.precision)
 
@@ -54,14 +53,3 @@ def planned_source(given: Given, parameters: Mapping[str, Any]) -> Source:
     count = int(parameters["n_neighbors"] or usual)
     given.require_others(count - 1, f"n_neighbors={count}")
     return sources.from_lists(given.planned_neighbours(count - 1).ids, precision_for(rows.dtype))
-
-
-def _nearest_entries(given: Given, count: int) -> np.ndarray:
-    from sklearn.neighbors import NearestNeighbors
-
-    rows = given.rows
-    distances = rows.in_memory() if isinstance(rows, Input) else given.data
-    if on_gpu(rows.data if isinstance(rows, Input) else rows.values):
-        distances = distances.get()
-    search = NearestNeighbors(n_neighbors=count, metric="precomputed").fit(distances)
-    return search.kneighbors(distances, return_distance=False)

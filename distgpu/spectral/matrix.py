@@ -37,6 +37,11 @@ class Matrix:
             self._most_needed = rows.peers.fold(self._needed.__len__, max)
         self._places = keys.astype(np.int32)
 
+    @property
+    def csr(self) -> Csr:
+        """This worker's rows. If it is alone, the columns have their own numbers."""
+        return Csr(self._offsets, self._places, self.weights)
+
     def weighted(self, weights: Array) -> "Matrix":
         """The same entries with other values."""
         twin = copy(self)
@@ -65,7 +70,7 @@ class Matrix:
 
     def times(self, x: Array, **terms: Array) -> Array:
         """As `Backend.spmm`. Other workers' vectors come in as many columns as have room."""
-        csr, width = Csr(self._offsets, self._places, self.weights), x.shape[1]
+        csr, width = self.csr, x.shape[1]
         column_bytes = max(1, GATHERED_COPIES * self._most_needed * x.itemsize)
         step = max(1, self.rows.table.shelves.room // column_bytes // COLUMN_STEP) * COLUMN_STEP
         if self._needed is None or step >= width:
