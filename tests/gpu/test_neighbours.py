@@ -12,15 +12,18 @@ from benchmarks.benchdata import embeddings
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import METRICS
 from distgpu.backend.select import get_backend
+from tests.gpu.cases import on_a_card
 from tests.gpu.test_kernels import near_ties
 from tests.oracles import assert_same_arrays
 
 
-@pytest.fixture
-def sifted(both, monkeypatch):
+@pytest.fixture(params=["sketched", *on_a_card("rounded on the way")])
+def sifted(both, monkeypatch, request):
     """Compares the backends' `knn`, sifting however small it is. Returns the GPU's searches."""
     module, searches = sys.modules["distgpu.backend.gpu.top_k"], []
     monkeypatch.setattr(module, "FEW_PRODUCTS", 0)
+    if request.param != "sketched":
+        monkeypatch.setattr(module, "SKETCHED_VALUES", 0)
     monkeypatch.setattr(module, "NOTE_PRODUCTS", 100)
     monkeypatch.setattr(module, "_spans", lambda *_: 2)  # as on any card
 
@@ -45,12 +48,24 @@ def sifted(both, monkeypatch):
 
 @pytest.mark.parametrize(
     ("metric", "width", "dtype"),
-    [*((name, 20, "f4") for name in METRICS), ("euclidean", 600, "f2"), ("cosine", 3, "f8")],
+    [
+        *((name, 20, "f4") for name in METRICS),
+        ("euclidean", 600, "f2"),
+        ("cosine", 3, "f8"),
+        *on_a_card(("euclidean", 100, "f4")),
+    ],
 )
 def test_near_ties(sifted, metric, width, dtype):
     queries, data = near_ties(width, rows=5, centres=1110, dtype=dtype)
     data[7], data[140] = 0, data[5]
     assert sifted(queries, data, 4, metric) == [("_sift_all", 5, 1110)]
+
+
+@pytest.mark.parametrize("sifted", ["rounded on the way"], indirect=True)
+@pytest.mark.parametrize(("metric", "width"), [("euclidean", 40), ("inner_product", 260)])
+def test_rows_that_are_held_and_wider_ones(sifted, metric, width):
+    queries, data = near_ties(width, rows=3, centres=140)
+    assert sifted(queries, data, 2, metric) == [("_sift_all", 3, 140)]
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "inner_product"])
@@ -112,6 +127,7 @@ def test_a_metric_that_no_product_screens(both):
 @pytest.mark.parametrize(("length", "k"), [(1, 1), (150, 150), (700, 3), (5000, 40), (300, 200)])
 def test_the_least_entries_are_those_of_a_stable_sort(both, monkeypatch, dtype, length, k):
     monkeypatch.setattr(sys.modules["distgpu.backend.gpu.least"], "MOST_RANKED", 150)
+    monkeypatch.setattr(sys.modules["distgpu.backend.gpu.least"], "SHORTEST_PART", 100)
     random = np.random.default_rng(length)
     values = [-np.inf, -1e30, -0.0, 0.0, 1e-42, 1, np.inf, np.nan]
     rows = [random.normal(size=length), -np.arange(length), random.choice(values, length)]

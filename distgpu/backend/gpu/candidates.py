@@ -10,6 +10,7 @@ from distgpu.backend.gpu.bisection import crew_for
 from distgpu.backend.gpu.launch import Kernel, ceil_div, warp_programs
 from distgpu.backend.gpu.reference import reference
 from distgpu.backend.gpu.rows import INFINITY, Form, form_of
+from distgpu.backend.gpu.scores import Others
 from distgpu.backend.gpu.sift import Notes, pop_member, read_notes
 from distgpu.backend.gpu.sketch import (
     CENTRE_EDGE,
@@ -127,7 +128,7 @@ def _measure_candidates(
 def narrow(
     notes: Notes,
     x: Sketch,
-    y: Sketch,
+    y: Others,
     counts: Array,
     counters: Array,
     k: int,

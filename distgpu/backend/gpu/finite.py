@@ -1,5 +1,7 @@
 """Find NaN and infinity, at the speed of reading."""
 
+from functools import cache
+
 import cupy as cp
 import numpy as np
 import triton.language as tl
@@ -22,11 +24,17 @@ def _find_non_finite(
         tl.atomic_max(from_end, count - first - place, sem="relaxed")
 
 
+@cache
+def _as_integers(dtype: np.dtype) -> tuple[np.dtype, int]:
+    """The type that holds a float's bits, and those of its exponent."""
+    integer = np.dtype(f"i{dtype.itemsize}")
+    return integer, np.array(np.inf, dtype).view(integer).item()
+
+
 def find_non_finite(values: Array) -> int | None:
     if values.dtype.kind in "iu":
         return None
-    from_end, integer = cp.zeros(1, np.int64), f"i{values.itemsize}"
-    exponent = np.array(np.inf, values.dtype).view(integer).item()
+    from_end, (integer, exponent) = cp.zeros(1, np.int64), _as_integers(values.dtype)
     _find_non_finite(
         ceil_div(values.size, BLOCK.value), from_end, values.view(integer), exponent, values.size
     )

@@ -17,6 +17,8 @@ SAMPLED_SHARE, RANKED = tl.constexpr(16), tl.constexpr(128)
 MOST_RANKED = 4096
 """Ranking takes k^2 steps, so a library sorts longer lists."""
 PROGRAMS_A_MULTIPROCESSOR = 8
+SHORTEST_PART = 1024
+"""Shorter parts would save less than the launch that joins them."""
 
 
 @triton.jit
@@ -120,7 +122,7 @@ def least(costs: Array, k: int) -> Neighbours:
         costs.shape,
         PROGRAMS_A_MULTIPROCESSOR * current_card().multiprocessors,
     )
-    parts = max(1, min(programs // count, math.isqrt(length // k) // 4))
+    parts = max(1, min(programs // count, math.isqrt(length // k) // 4, length // SHORTEST_PART))
     found = Neighbours.empty(cp, count * parts, k, costs.dtype)
     _launch(found, costs, None, None, length // parts)
     if parts == 1:

@@ -14,7 +14,8 @@ import triton.language as tl
 
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, lowest_bit, tile_slots
-from distgpu.backend.gpu.screen import LANES, PARTS, add_edges, hold_rows, limited, multiply
+from distgpu.backend.gpu.scores import Others, hold, scores_at
+from distgpu.backend.gpu.screen import LANES, PARTS, limited
 from distgpu.backend.gpu.sketch import ROW_EDGE, THRESHOLD, Sketch
 from distgpu.backend.gpu.tiles import Tiles
 from distgpu.backend.protocol import Array
@@ -62,18 +63,22 @@ def _sift(
     x_edges: tl.tensor,
     y: tl.tensor,
     y_edges: tl.tensor,
+    y_units: tl.tensor,
+    frame: tl.tensor,
+    counters: tl.tensor,
     limits: tl.tensor,
     count: tl.tensor,
     length: tl.tensor,
     spans: tl.tensor,
     capacity: tl.tensor,
     TILES: tl.constexpr,
+    ROUNDING: tl.constexpr,
 ) -> None:
     """Spans take tiles in turn, so that neighbours which lie side by side go to many lists."""
     FOLDS: tl.constexpr = TILES.centres // LANES
     span, spans = (tl.program_id(0) % spans).to(tl.int32), spans.to(tl.int32)
     slots, exists = tile_slots(tl.program_id(0) // spans, count, TILES.rows)
-    held, edge = hold_rows(x, x_edges, slots, TILES)
+    held, edge = hold(x, x_edges, slots, TILES, ROUNDING)
     if limits is not None:
         own_limits = tl.load(limits + slots).to(tl.int32)
         length = tl.max(own_limits)
@@ -84,7 +89,9 @@ def _sift(
     places = tl.broadcast_to(own, (TILES.rows, FOLDS, PARTS))
     for step in range(tl.cdiv(length.to(tl.int32) - span * TILES.centres, spans * TILES.centres)):
         start = (span + step * spans) * TILES.centres
-        scores = add_edges(multiply(held, y, start, TILES), edge, y_edges, start, TILES)
+        scores = scores_at(
+            held, edge, y, y_edges, y_units, frame, counters, start, length, TILES, ROUNDING
+        )
         if limits is not None:
             scores = limited(scores, start, own_limits)
         scores = tl.reshape(scores, (TILES.rows, FOLDS, GROUP // 2, PARTS, 2))
@@ -122,7 +129,7 @@ def lists_for(spans: int, tiles: Tiles) -> int:
 
 
 def sift(
-    x: Sketch, y: Sketch, limits: Array | None, spans: int, capacity: int, tiles: Tiles
+    x: Sketch, y: Others, limits: Array | None, spans: int, capacity: int, tiles: Tiles
 ) -> Notes:
     found = Notes(
         cp.empty((x.length, capacity), np.int64),
@@ -130,19 +137,9 @@ def sift(
     )
     _sift(
         ceil_div(x.length, tiles.rows) * spans,
-        *(
-            *found,
-            x.values,
-            x.edges,
-            y.values,
-            y.edges,
-            limits,
-            x.length,
-            y.length,
-            spans,
-            capacity,
-        ),
+        *(*found, x.values, x.edges, *y.arrays, limits, x.length, y.length, spans, capacity),
         TILES=tiles,
+        ROUNDING=y.rounding,
         **tiles.options,
     )
     return found

@@ -154,6 +154,78 @@ def _find_frame(
 
 
 @triton.jit
+def round_columns(
+    values: tl.tensor,
+    units: tl.tensor,
+    frame: tl.tensor,
+    ids: tl.tensor,
+    columns: tl.tensor,
+    FORM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile in float16, the same unrounded, what that lost, and the origin's coordinates."""
+    scale, limit = tl.load(frame), tl.load(frame + 1)
+    tile = load_rows(values, units, ids, columns, FORM)
+    origin = tl.load(frame + 2 + columns, columns < FORM.width, 0.0)
+    placed = tl.minimum(tl.maximum(tile - origin[None, :], -limit), limit) * scale
+    placed = (placed + (tile - tile)).to(tl.float32)  # NaN unless the value is finite
+    rounded = tl.minimum(tl.maximum(placed, -FLOAT16_MAX), FLOAT16_MAX).to(tl.float16)
+    return rounded, placed, placed - rounded.to(tl.float32), (origin * scale).to(tl.float32)
+
+
+@triton.jit
+def measure_rounding(
+    counters: tl.tensor,
+    units: tl.tensor,
+    frame: tl.tensor,
+    ids: tl.tensor,
+    squares: tl.tensor,
+    residues: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """From sums of squares: each row's squared length, length and residue, and if it is clamped."""
+    scale, limit = tl.load(frame), tl.load(frame + 1)
+    tl.store(counters + FAILED + 0 * ids, 1, squares != squares)
+    if units is not None:
+        # An all-zero row is a unit vector along an axis of its own.
+        squares += tl.where(is_blank(units, ids), (scale * scale).to(tl.float32), 0.0)
+    lengths = tl.sqrt(squares)
+    wild = lengths > (limit * scale).to(tl.float32) * 0.99
+    return squares, lengths, tl.sqrt(residues) + lengths * 2.0**-22 + 2.0**-21, wild
+
+
+@triton.jit
+def centre_edges(
+    measures: tl.tuple,
+    offset: tl.tensor,
+    exists: tl.tensor,
+    error: tl.tensor,
+    FORM: tl.constexpr,
+    PRODUCT: tl.constexpr,
+) -> tl.tensor:
+    """From `measure_rounding`, the origin's squared coordinates, and a `square_error`."""
+    squares, lengths, residues, wild = measures
+    reaches = tl.maximum(lengths + residues, residues / RESIDUE)
+    if PRODUCT:
+        # The reference rounds the uncentred products.
+        reaches += (lengths + tl.sqrt(tl.sum(offset))) * (FORM.precision.error / RESIDUE)
+        wild |= reaches > WILD * 2.0**22
+        biases, doubts = tl.where(wild, HUGE / 64, 0.0), 0 * lengths
+        reaches = tl.where(wild, 1.0, reaches)
+    else:
+        doubts = squares * error
+        biases = (doubts - squares) / 2
+    biases = tl.where(exists, biases, -HUGE)
+    high = _bfloat16_part(biases)
+    middle = _bfloat16_part(biases - high)
+    doubts = tl.where(wild, HUGE, _round_up(doubts))
+    part = tl.arange(0, CENTRE_EDGE)[None, :]
+    edge = tl.where(part == 0, high[:, None], 0.0)
+    edge = tl.where(part == 1, middle[:, None], edge)
+    edge = tl.where(part == 2, (biases - high - middle)[:, None], edge)
+    edge = tl.where(part == REACH, _round_up(reaches)[:, None], edge)
+    return tl.where(part == DOUBT, doubts[:, None], edge).to(tl.bfloat16)
+
+
+@triton.jit
 def _round_tile(
     number: tl.tensor,
     counters: tl.tensor,
@@ -169,31 +241,21 @@ def _round_tile(
     PRODUCT: tl.constexpr,
 ) -> None:
     slots, exists = tile_slots(number, stored, FORM.tile_rows)
-    ids, scale, limit = tl.minimum(slots, count - 1), tl.load(frame), tl.load(frame + 1)
+    ids = tl.minimum(slots, count - 1)
     squares, residues = tl.zeros(ids.shape, tl.float32), tl.zeros(ids.shape, tl.float32)
     offset = tl.full((FORM.lanes,), 0, tl.float32)
     for first in range(0, TILES.width, FORM.lanes):
         columns = first + tl.arange(0, FORM.lanes)
-        tile = load_rows(values, units, ids, columns, FORM)
-        origin = tl.load(frame + 2 + columns, columns < FORM.width, 0.0)
-        placed = tl.minimum(tl.maximum(tile - origin[None, :], -limit), limit) * scale
-        placed = (placed + (tile - tile)).to(tl.float32)  # NaN unless the value is finite
-        rounded = tl.minimum(tl.maximum(placed, -FLOAT16_MAX), FLOAT16_MAX).to(tl.float16)
+        rounded, placed, lost, shift = round_columns(values, units, frame, ids, columns, FORM)
         inside = exists[:, None] & (columns[None, :] < TILES.width)
         tl.store(sketch + slots[:, None] * TILES.width + columns[None, :], rounded, inside)
-        lost, shift = placed - rounded.to(tl.float32), (origin * scale).to(tl.float32)
         squares += tl.sum(placed * placed, 1)
         residues += tl.sum(lost * lost, 1)
         offset += shift * shift
-    tl.store(counters + FAILED + 0 * ids, 1, squares != squares)
 
-    if units is not None:
-        # An all-zero row is a unit vector along an axis of its own.
-        squares += tl.where(is_blank(units, ids), (scale * scale).to(tl.float32), 0.0)
-    lengths = tl.sqrt(squares)
-    wild = lengths > (limit * scale).to(tl.float32) * 0.99
-    residues = tl.sqrt(residues) + lengths * 2.0**-22 + 2.0**-21
+    measures = measure_rounding(counters, units, frame, ids, squares, residues)
     if edges.dtype.element_ty == tl.float32:
+        squares, lengths, residues, wild = measures
         accumulation = (TILES.width + 16) * 2.0**-23
         errors = residues + (RESIDUE + accumulation) * (lengths + residues)
         squares = tl.where(wild, INFINITY, squares)
@@ -202,27 +264,9 @@ def _round_tile(
         tl.store(edges + slots * ROW_EDGE + ERROR, _round_up(errors), exists)
         tl.store(edges + slots * ROW_EDGE + SQUARE, squares, exists)
     else:
-        reaches = tl.maximum(lengths + residues, residues / RESIDUE)
-        if PRODUCT:
-            # The reference rounds the uncentred products.
-            reaches += (lengths + tl.sqrt(tl.sum(offset))) * (FORM.precision.error / RESIDUE)
-            wild |= reaches > WILD * 2.0**22
-            biases, doubts = tl.where(wild, HUGE / 64, 0.0), 0 * lengths
-            reaches = tl.where(wild, 1.0, reaches)
-        else:
-            doubts = squares * square_error(FORM)
-            biases = (doubts - squares) / 2
-        biases = tl.where(slots < count, biases, -HUGE)
-        high = _bfloat16_part(biases)
-        middle = _bfloat16_part(biases - high)
-        doubts = tl.where(wild, HUGE, _round_up(doubts))
+        edge = centre_edges(measures, offset, slots < count, square_error(FORM), FORM, PRODUCT)
         part = tl.arange(0, CENTRE_EDGE)[None, :]
-        edge = tl.where(part == 0, high[:, None], 0.0)
-        edge = tl.where(part == 1, middle[:, None], edge)
-        edge = tl.where(part == 2, (biases - high - middle)[:, None], edge)
-        edge = tl.where(part == REACH, _round_up(reaches)[:, None], edge)
-        edge = tl.where(part == DOUBT, doubts[:, None], edge)
-        tl.store(edges + slots[:, None] * CENTRE_EDGE + part, edge.to(tl.bfloat16), exists[:, None])
+        tl.store(edges + slots[:, None] * CENTRE_EDGE + part, edge, exists[:, None])
 
 
 @Kernel
@@ -340,11 +384,16 @@ def sketch(
     return x, y
 
 
+def find_frames(rows: Rows, centres: Rows, metric: Metric) -> tuple[tuple[Array, Array], Array]:
+    """The frames for one search, and its counters."""
+    frame, counters = find_frame(centres)
+    # Moving the rows would change which product is largest.
+    return (find_frame(rows, centred=False)[0] if metric.product else frame, frame), counters
+
+
 def sketch_both(
     rows: Rows, centres: Rows, tiles: Tiles, metric: Metric
 ) -> tuple[Sketch, Sketch, Array]:
     """The sketches for one search, and its counters."""
-    frame, counters = find_frame(centres)
-    # Moving the rows would change which product is largest.
-    row_frame = find_frame(rows, centred=False)[0] if metric.product else frame
-    return *sketch(rows, centres, (row_frame, frame), counters, tiles, metric), counters
+    frames, counters = find_frames(rows, centres, metric)
+    return *sketch(rows, centres, frames, counters, tiles, metric), counters

@@ -8,7 +8,8 @@ import triton.language as tl
 from distgpu.backend.gpu.bisection import crew_for, kth_cost
 from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, Form, tile_slots
-from distgpu.backend.gpu.screen import LANES, add_edges, hold_rows, limited, multiply
+from distgpu.backend.gpu.scores import Others, hold, scores_at
+from distgpu.backend.gpu.screen import LANES, limited
 from distgpu.backend.gpu.sketch import (
     CENTRE_EDGE,
     DOUBT,
@@ -35,17 +36,21 @@ def _sample(
     x_edges: tl.tensor,
     y: tl.tensor,
     y_edges: tl.tensor,
+    y_units: tl.tensor,
+    frame: tl.tensor,
+    counters: tl.tensor,
     limits: tl.tensor,
     count: tl.tensor,
     length: tl.tensor,
     spans: tl.tensor,
     stride: tl.tensor,
     TILES: tl.constexpr,
+    ROUNDING: tl.constexpr,
 ) -> None:
     """Of every `stride`-th tile of the others, each lane's best lower bound, negated."""
     span, spans = (tl.program_id(0) % spans).to(tl.int32), spans.to(tl.int32)
     slots, exists = tile_slots(tl.program_id(0) // spans, count, TILES.rows)
-    held, edge = hold_rows(x, x_edges, slots, TILES)
+    held, edge = hold(x, x_edges, slots, TILES, ROUNDING)
     if limits is not None:
         own_limits = tl.load(limits + slots).to(tl.int32)
         length = tl.max(own_limits)
@@ -54,7 +59,9 @@ def _sample(
     edge, step = edge.to(tl.bfloat16), stride.to(tl.int32) * TILES.centres
     best = tl.full((TILES.rows, LANES), -INFINITY, tl.float32)
     for start in range(span * step, length.to(tl.int32), spans * step):
-        scores = add_edges(multiply(held, y, start, TILES), edge, y_edges, start, TILES)
+        scores = scores_at(
+            held, edge, y, y_edges, y_units, frame, counters, start, length, TILES, ROUNDING
+        )
         if limits is not None:
             scores = limited(scores, start, own_limits)
         scores = tl.reshape(scores, (TILES.rows, TILES.centres // LANES, LANES))
@@ -103,7 +110,7 @@ def least_spans(k: int) -> int:
 
 def set_thresholds(
     x: Sketch,
-    y: Sketch,
+    y: Others,
     limits: Array | None,
     k: int,
     stride: int,
@@ -116,8 +123,9 @@ def set_thresholds(
     costs = cp.empty((x.length, spans * LANES.value), np.float32)
     _sample(
         ceil_div(x.length, tiles.rows) * spans,
-        *(costs, x.values, x.edges, y.values, y.edges, limits, x.length, y.length, spans, stride),
+        *(costs, x.values, x.edges, *y.arrays, limits, x.length, y.length, spans, stride),
         TILES=tiles,
+        ROUNDING=y.rounding,
         **tiles.options,
     )
     crew = crew_for(costs.shape[1])

@@ -15,9 +15,10 @@ from distgpu.backend.gpu.launch import ceil_div
 from distgpu.backend.gpu.least import choose, least
 from distgpu.backend.gpu.reference import matrix
 from distgpu.backend.gpu.rows import form_of
+from distgpu.backend.gpu.scores import ROUNDING_ROWS, rounding_tiles, sides
 from distgpu.backend.gpu.screen import LANES
 from distgpu.backend.gpu.sift import GROUP, MOST_STEPS, lists_for, sift
-from distgpu.backend.gpu.sketch import FAILED, UNPROVEN, Sketch, sketch_both
+from distgpu.backend.gpu.sketch import FAILED, UNPROVEN, Sketch
 from distgpu.backend.gpu.thresholds import least_spans, set_thresholds
 from distgpu.backend.gpu.tiles import Tiles, tiles_for
 from distgpu.backend.metrics import Metric
@@ -27,6 +28,8 @@ from distgpu.backend.selection import LEAST_BYTES, Neighbours
 
 FEW_ROWS, FEW_PRODUCTS = 2, 1 << 26
 """Up to so many, measuring every pair takes less than sketching the others and sifting."""
+SKETCHED_VALUES = 1 << 25
+"""Up to so many in the others, a sketch costs less than rounding them on the way does."""
 NOTE_PRODUCTS, LONGEST_STRIDE = 10_000, 32
 """A note costs about as much as so many terms of a product."""
 GROWTH = 8
@@ -97,6 +100,12 @@ class _Question(NamedTuple):
     k: int
     metric: Metric
 
+    @property
+    def is_rounding(self) -> bool:
+        """Limits would leave some others unread, and so unchecked."""
+        is_long = self.others.values.size > SKETCHED_VALUES
+        return is_long and len(self.rows.values) <= ROUNDING_ROWS and self.limits is None
+
     def of(self, rows: Array) -> "_Question":
         limits = None if self.limits is None else self.limits[rows]
         return self._replace(rows=self.rows.take(rows), limits=limits)
@@ -117,6 +126,7 @@ def top_k(
 def _search(question: _Question, room: int, slack: int) -> _Found:
     (count, width), length = question.rows.values.shape, len(question.others.values)
     tiles = tiles_for(current_card().architecture, width, False)
+    tiles = rounding_tiles(tiles) if question.is_rounding else tiles
     is_small = count <= FEW_ROWS or count * length * width <= FEW_PRODUCTS
     if is_small or not (cut := _cut(count, length, question.k, tiles, room, slack)):
         return _measure_all(question, room), ()
@@ -129,7 +139,7 @@ def _search(question: _Question, room: int, slack: int) -> _Found:
 
 def _sift_all(question: _Question, tiles: Tiles, cut: _Cut) -> _Found:
     rows, _, others, k, metric = question
-    form, (x, y, counters) = form_of(rows), sketch_both(rows, others, tiles, metric)
+    form, (x, y, counters) = form_of(rows), sides(rows, others, tiles, metric, question.is_rounding)
     best = Neighbours.empty(cp, x.length, k, rows.precision.dtype)
     counts = cp.empty(x.length, np.int32)
     for start in range(0, x.length, cut.batch):
