@@ -14,7 +14,7 @@ from benchmarks.measure import best_time, chosen
 from benchmarks.tables import header, milliseconds, row
 from distgpu.backend.metrics import DISTANCES, GRAM_KERNELS, View
 
-CHECKED_ROWS, ORDER = 64, 3
+CHECKED_ROWS = 64
 
 
 class Case(NamedTuple):
@@ -22,9 +22,11 @@ class Case(NamedTuple):
     n: int
     d: int
     kind: str = "float32"
+    p: float = 3
 
     def __str__(self) -> str:
-        return f"{self.metric}, {self.n:,} x {self.n:,}, d = {self.d:,}, {self.kind}"
+        order = f" {self.p}" if self.metric == "minkowski" else ""
+        return f"{self.metric}{order}, {self.n:,} x {self.n:,}, d = {self.d:,}, {self.kind}"
 
 
 CASES = [
@@ -35,13 +37,17 @@ CASES = [
     Case("rbf", 8_192, 128),
     Case("rbf", 4_096, 1_024),
     *(Case(name, 16_384, 128) for name in DISTANCES if name not in ("euclidean", "manhattan")),
+    Case("minkowski", 16_384, 128, p=2.5),
     *(Case("euclidean", 16_384, 128, kind) for kind in ("twins", "half equal", "outlier", "noise")),
     Case("euclidean", 16_384, 128, "float64"),
     Case("euclidean", 10_000, 784, "Fashion-MNIST"),
     Case("euclidean", 16_383, 3),
+    Case("linear", 16_384, 8),
     Case("linear", 16_384, 20),
+    Case("linear", 16_383, 32),
     Case("euclidean", 5_003, 301),
     Case("euclidean", 100, 20),
+    Case("euclidean", 100, 128),
     Case("inner_product", 16_384, 768),
 ]
 
@@ -68,14 +74,14 @@ def peer(X: cp.ndarray, Y: cp.ndarray, metric: str) -> str:
         "rbf": lambda: torch.cdist(x, y).square_().mul_(-gamma).exp_(),
         "sigmoid": lambda: (x @ y.T).mul_(gamma).add_(1).tanh_(),
     }
-    return milliseconds(best_time(calls[metric], 2)[0]) if metric in calls else ""
+    return milliseconds(best_time(calls[metric], 20)[0]) if metric in calls else ""
 
 
 def measure(case: Case) -> None:
     if case.metric in GRAM_KERNELS:
         call = partial(distgpu.pairwise_kernels, metric=case.metric)
     else:
-        call = partial(distgpu.pairwise_distances, metric=case.metric, p=ORDER)
+        call = partial(distgpu.pairwise_distances, metric=case.metric, p=case.p)
     X, Y = rows_for(case, 0), rows_for(case, 1)
     alone, (seconds, matrix) = (
         best_time(partial(call, X), 20)[0],

@@ -39,6 +39,9 @@ DIGEST_FACTORS = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 MOVE_LABEL_SHIFT = 41
 """A move is one int64: label << 41 | row << 1 | 1 if the row leaves that cluster."""
 
+THIN = 24
+"""Against so few rows, summing terms takes little longer than reading the others once."""
+
 MAX_CLUSTERS = 1 << (63 - MOVE_LABEL_SHIFT)
 
 COLUMN_STEP = 4
@@ -172,12 +175,18 @@ class Backend(Protocol):
         """
 
     def sum_terms(self, rows: Rows, others: Rows, terms: Terms) -> Array:
-        """The distance from every row to every other. An entry's bits depend on its pair alone."""
+        """The distance from every row to every other. An entry's bits depend on its pair alone.
+
+        With up to `THIN` rows on a side, it raises `NonFiniteError` as `pairwise` does.
+        """
 
     def sparse_terms(
         self, rows: SparseRows, others: SparseRows, terms: Terms, finish: Finish | None
     ) -> Array:
-        """As `sum_terms`, in the type of the values. Only a plain sum counts the rows' fills."""
+        """As `sum_terms`, in the type of the values. Only a plain sum counts the rows' fills.
+
+        If both sides have means, the sum is of squared gaps, and those of the means are taken out.
+        """
 
     def nearest(
         self, rows: Rows, centres: Rows, metric: Metric, method: str

@@ -1,7 +1,7 @@
 """The arithmetic of each metric and Gram kernel, written once for every backend.
 
 As they stand these are NumPy functions. A backend compiles them with its own operations in place
-of NumPy's, so they use nothing but operators, `fma`, `log_ratio` and the other names imported here.
+of NumPy's, so they use nothing but operators, the operations below and the names imported here.
 """
 
 import inspect
@@ -27,6 +27,9 @@ def fingerprint(function: Callable[..., Real], *helpers: ModuleType) -> str:
     return f"{function.__name__}_{zlib.crc32(source.encode()):x}"
 
 
+# Operations that each backend has its own form of
+
+
 def fma(x: Real, y: Real, z: Real) -> Real:
     """A backend may round it once."""
     return x * y + z
@@ -35,6 +38,16 @@ def fma(x: Real, y: Real, z: Real) -> Real:
 def log_ratio(x: Real, y: Real) -> Real:
     """For shares, or sums of two. A backend keeps exponents apart, so small ones lose no digits."""
     return log(x) - log(y)
+
+
+def scale_for(x: Real, y: Real) -> Real:
+    """A power of two that keeps a pair's sum in range. A small x cannot take it out."""
+    return where(absolute(x) > 1, 0.5, 1.0)
+
+
+def share_of(part: Real, whole: Real) -> Real:
+    """`whole` is in the range that the backend's `scale_for` keeps."""
+    return part / whole
 
 
 # What one column adds to a distance
@@ -61,11 +74,10 @@ def plus(x: Real, y: Real) -> Real:
 
 
 def relative_gap(x: Real, y: Real) -> Real:
-    """Halving avoids overflow. A small x cannot cause one, and might lose its last bit."""
-    scale = where(absolute(x) > 1, 0.5, 1.0)
+    scale = scale_for(x, y)
     size = fma(absolute(y), scale, absolute(x * scale))
     size_or_one = fma(where(x == 0, 1.0, 0.0), where(y == 0, 1.0, 0.0), size)
-    return absolute(fma(y, -scale, x * scale)) / size_or_one
+    return share_of(absolute(fma(y, -scale, x * scale)), size_or_one)
 
 
 def relative_entropy(x: Real, y: Real) -> Real:
@@ -73,8 +85,8 @@ def relative_entropy(x: Real, y: Real) -> Real:
     excess, t = x - y, log_ratio(x, y)
     # Where the parts cancel, it is the series of (x - y) (t / (1 - exp(-t)) - 1).
     square = t * t
-    series = t * 0.5 + square * (1 / 12 + square * (square * (1 / 30240) - 1 / 720))
-    return where(x > 0, where(absolute(t) < 1 / 3, excess * series, x * t - excess), y)
+    series = t * fma(t, fma(square, fma(square, 1 / 30240, -1 / 720), 1 / 12), 0.5)
+    return where(x > 0, where(absolute(t) < 1 / 3, excess * series, fma(x, t, -excess)), y)
 
 
 def entropy_to_mean(x: Real, y: Real) -> Real:

@@ -11,6 +11,7 @@ from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, Backend, Rows, pulse
 from distgpu.backend.selection import LEAST_BYTES, Neighbours
 from distgpu.distances.copies import without_copies
+from distgpu.distances.views import require_summable
 
 TILE_QUERIES = 512
 """A tile of a matrix has room for so many queries, since one with fewer is slower to fill."""
@@ -39,6 +40,7 @@ class Search(NamedTuple):
         x = backend.prepare(queries, metric, self.precision)
         length = backend.tile_length(rows.shape[1], self.precision, self.room)
         if isinstance(self.measure, Terms):
+            require_summable(backend, queries, rows)
             length = min(length, max(1, self._entries // min(len(queries), TILE_QUERIES)))
 
         def in_tile(start: int) -> Neighbours:

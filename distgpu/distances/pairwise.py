@@ -182,4 +182,5 @@ def _compare(
         y = x if others is values else backend.prepare(others, metric, precision)
         if isinstance(measure, Metric):
             return (backend.pairwise(x, y, measure, finish),)
+        views.require_summable(backend, values, others)
         return (backend.sum_terms(x, y, measure),)

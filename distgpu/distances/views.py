@@ -3,9 +3,9 @@
 import numpy as np
 
 from distgpu.backend.arrays import on_gpu
-from distgpu.backend.metrics import INNER_PRODUCT, Distance, Terms, View
+from distgpu.backend.metrics import INNER_PRODUCT, Distance, View
 from distgpu.backend.precision import Precision
-from distgpu.backend.protocol import Array, Backend, Rows
+from distgpu.backend.protocol import THIN, Array, Backend, NonFiniteError, Rows
 from distgpu.backend.select import backend_holding
 from distgpu.runtime.inputs import Input, Origin, load
 
@@ -18,13 +18,11 @@ def viewed(
 ) -> Array:
     """Each row's bits depend on that row alone. One outside the metric's domain is an error.
 
-    Rows that go to a product as they are have their NaN and infinity found by that.
+    Rows that are left as they are have their NaN and infinity found where they are compared.
     """
-    measure, view = distance
-    if view is not View.AS_IS or isinstance(measure, Terms):
-        origin.require_finite(backend, values)
-    if view is View.AS_IS:
+    if (view := distance.view) is View.AS_IS:
         return values
+    origin.require_finite(backend, values)
     xp, values = backend.xp, values.astype(precision.dtype)
     if view is View.NONZERO:
         return (values != 0).astype(precision.dtype)
@@ -53,6 +51,13 @@ def whole(side: Input, distance: Distance, precision: Precision) -> Array:
     if not on_gpu(values):  # before it is sent anywhere
         side.origin().require_finite(backend, values)
     return viewed(backend, values, distance, precision, side.origin())
+
+
+def require_summable(backend: Backend, rows: Array, others: Array) -> None:
+    """Before `sum_terms`, which checks only a thin matrix's rows itself."""
+    is_thin = min(len(rows), len(others)) <= THIN
+    if not is_thin and any(backend.find_non_finite(side) is not None for side in (rows, others)):
+        raise NonFiniteError
 
 
 def require_distributions(has_negative: Array, lacks_positive: Array, origin: Origin) -> None:

@@ -64,21 +64,27 @@ def matrix_workload(everything):
     distgpu.pairwise_distances(X[:, :4], metric="manhattan")
     distgpu.pairwise_distances(sparse.csr_array(X), metric="jensenshannon")
     distgpu.pairwise_distances(X[:, :128], metric="dice")
+    distgpu.pairwise_distances(X[:, :4])
     if everything:
         with mock.patch("distgpu.backend.gpu.sparse_merge.LONG_ROW", 1):
             distgpu.pairwise_distances(sparse.csr_array(X[:1]))
-        for metric, width in ("poly", 3), ("sigmoid", 32), ("rbf", 128):
+        for metric, width in ("poly", 24), ("sigmoid", 32), ("rbf", 128):
             distgpu.pairwise_kernels(X[:, :width], metric=metric)
-        for metric, distance in DISTANCES.items():
-            if isinstance(distance.measure, Terms):
-                distgpu.pairwise_distances(X[:, :4], metric=metric, p=3)
+        with mock.patch.object(sys.modules["distgpu.backend.gpu.sum_terms"], "THIN", 0):
+            for metric, distance in DISTANCES.items():
+                if isinstance(distance.measure, Terms):
+                    distgpu.pairwise_distances(X[:, :4], metric=metric, p=3)
+            distgpu.pairwise_distances(X[:, :4], metric="minkowski", p=2.5)
 
 
-def neighbour_workload(patch):
+def neighbour_workload(patch, everything):
     patch(sys.modules["distgpu.backend.gpu.top_k"], "FEW_PRODUCTS", 0)
     backend, X = get_backend("gpu"), embeddings(np, 300, 600)
     for rows in X[:, :200].copy(), X:
         distgpu.knn(rows[:3], rows, 2)
+    if everything:
+        patch(sys.modules["distgpu.backend.gpu.top_k"], "SKETCHED_VALUES", 0)
+        distgpu.knn(X[:3], X, 2)
     rows, ids = Rows(X, FLOAT32), np.arange(300, dtype=np.int32)
     standing = Standing(ids, ids[:, None], np.ones(300, np.float32))
     list(backend.local_join(rows, standing, ids[None, :MEMBERS], EUCLIDEAN, 1 << 20))
@@ -114,7 +120,7 @@ def spectral_workload():
 def test_float32_kernels(architecture, monkeypatch):
     with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
         float32_workload(monkeypatch.setattr)
-        neighbour_workload(monkeypatch.setattr)
+        neighbour_workload(monkeypatch.setattr, everything=architecture == 90)
         graph_index_workload()
         index_workload()
         spectral_workload()

@@ -12,7 +12,7 @@ import numba
 import numpy as np
 from numba import extending
 
-from distgpu.backend.terms import fma, rebound
+from distgpu.backend.terms import fma, rebound, scale_for, share_of
 
 _inlined: Callable[..., Any] = partial(numba.njit, forceinline=True, error_model="numpy")
 _intrinsic: Any = extending.intrinsic
@@ -126,6 +126,8 @@ _NAMES = {
     "where": _where,
     "fma": _inlined(fma),
     "log_ratio": _log_ratio,
+    "scale_for": _inlined(rebound(scale_for, {"where": _where})),
+    "share_of": _inlined(share_of),
     "exp": _exp,
     "tanh": _tanh,
     "power": _power,

@@ -3,6 +3,7 @@
 import numpy as np
 
 from distgpu.backend.cpu.device import blocks
+from distgpu.backend.protocol import NonFiniteError, Rows
 
 
 def find_non_finite(values: np.ndarray) -> int | None:
@@ -10,3 +11,8 @@ def find_non_finite(values: np.ndarray) -> int | None:
         if not (is_finite := np.isfinite(values.reshape(-1)[start:stop])).all():
             return start + int(is_finite.argmin())
     return None
+
+
+def require_finite(*sides: Rows) -> None:
+    if any(find_non_finite(side.values) is not None for side in sides):
+        raise NonFiniteError

@@ -3,13 +3,13 @@
 import numpy as np
 
 from distgpu.backend.cpu.device import compiled, one_a_thread, side_by_side
-from distgpu.backend.cpu.finite import find_non_finite
+from distgpu.backend.cpu.finite import require_finite
 from distgpu.backend.cpu.reference import reference
 from distgpu.backend.cpu.screen import Frame, squared_length
 from distgpu.backend.cpu.sum_terms import with_term
 from distgpu.backend.metrics import Finish, Metric
 from distgpu.backend.precision import FLOAT64
-from distgpu.backend.protocol import NonFiniteError, Rows
+from distgpu.backend.protocol import Rows
 from distgpu.backend.terms import radial
 
 TILE_ROWS, TILE_OTHERS, LEAST_SIDE = 192, 1536, 48
@@ -84,8 +84,7 @@ def _finish(values: np.ndarray, gamma: float, coef0: float, degree: float) -> No
 
 def pairwise(rows: Rows, others: Rows, metric: Metric, finish: Finish | None) -> np.ndarray:
     (count, width), length = rows.values.shape, len(others.values)
-    if any(find_non_finite(side.values) is not None for side in (rows, others)):
-        raise NonFiniteError
+    require_finite(rows, others)
     out = np.empty((count, length), rows.precision.dtype)
     origin = np.zeros(width) if metric.product else Frame.around(others).origin.astype(float)
     # The share of two rows' squared lengths under which cancellation may cost too many digits.

@@ -8,8 +8,9 @@ import numpy as np
 
 from distgpu.backend.cpu import arithmetic
 from distgpu.backend.cpu.device import compiled, one_a_thread, side_by_side
+from distgpu.backend.cpu.finite import require_finite
 from distgpu.backend.metrics import SHRINK, Terms
-from distgpu.backend.protocol import Rows
+from distgpu.backend.protocol import THIN, Rows
 from distgpu.backend.terms import fingerprint, gap, rebound
 
 TILE_ROWS, TILE_OTHERS = 256, 128
@@ -83,6 +84,8 @@ def _turn(values: np.ndarray, columns: np.ndarray) -> None:
 
 def sum_terms(rows: Rows, others: Rows, terms: Terms) -> np.ndarray:
     (count, width), length = rows.values.shape, len(others.values)
+    if min(count, length) <= THIN:
+        require_finite(rows, others)
     out = np.empty((count, length), rows.precision.dtype)
     most_others = min(length, TILE_OTHERS)
     turned = one_a_thread(lambda: np.empty(width * most_others, out.dtype))

@@ -15,8 +15,6 @@ from distgpu.backend.precision import Precision
 from distgpu.backend.terms import Real, fingerprint, rebound
 
 MOST_SQUARED_DEGREE, LOG2_E = tl.constexpr(1024), tl.constexpr(math.log2(math.e))
-LN2_HIGH = tl.constexpr(float(np.float32(math.log(2))))
-LN2_LOW = tl.constexpr(math.log(2) - LN2_HIGH.value)
 LIFT = tl.constexpr(2.0**24)
 """It makes any positive float32 a normal one, and cancels in a ratio."""
 ROOT_HALF_BITS = tl.constexpr(int(np.float32(0.5**0.5).view(np.int32)))
@@ -40,16 +38,19 @@ def _fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _scale_for(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """It keeps the sum from 2^-126 to 2^126, where a card divides in one step."""
+    return tl.minimum(tl.where(tl.abs(x) > 1, 0.125, LIFT), tl.where(tl.abs(y) > 1, 0.125, LIFT))
+
+
+@triton.jit
+def share_of(part: tl.tensor, whole: tl.tensor) -> tl.tensor:
+    return part / whole if whole.dtype == tl.float64 else libdevice.fast_dividef(part, whole)
+
+
+@triton.jit
 def _exp(x: tl.tensor) -> tl.tensor:
-    """For x <= 0. In float32, what the change of base rounds away is put back."""
-    if x.dtype == tl.float64:
-        result = tl.exp(x)
-    else:
-        x = tl.maximum(x, -200.0, propagate_nan=tl.PropagateNan.ALL)
-        exponent = x * LOG2_E
-        rough = tl.exp2(exponent)
-        result = tl.fma(rough, tl.fma(exponent, -LN2_LOW, tl.fma(exponent, -LN2_HIGH, x)), rough)
-    return result
+    return tl.exp(x)
 
 
 @triton.jit
@@ -128,9 +129,8 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     above = tl.where(is_large, decay, square * tl.fma(square, 14.0, 315.0))
     pade = tl.fma(tl.fma(square, -15.0, -420.0), square, -945.0)
     below = tl.where(is_large, tl.fma(decay, -0.5, -0.5), pade)
-    change = above / below if x.dtype == tl.float64 else libdevice.fast_dividef(above, below)
     base = tl.where(is_large, libdevice.copysign(tl.full(x.shape, 1, x.dtype), x), x)
-    return tl.fma(base, change, base)
+    return tl.fma(base, share_of(above, below), base)
 
 
 _NAMES = {
@@ -139,6 +139,8 @@ _NAMES = {
     "absolute": _absolute,
     "where": _where,
     "fma": _fma,
+    "scale_for": _scale_for,
+    "share_of": share_of,
     "exp": _exp,
     "log_ratio": _log_ratio,
     "power": _power,

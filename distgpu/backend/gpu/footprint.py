@@ -3,6 +3,7 @@
 from distgpu.backend.footprint import Footprint, Searching, Workspace
 from distgpu.backend.gpu.device import current_card
 from distgpu.backend.gpu.matrix_tiles import DEEPEST, FEWEST_OTHERS
+from distgpu.backend.gpu.patches import MOST_PADDING
 from distgpu.backend.gpu.recheck import MARK_BYTES
 from distgpu.backend.gpu.screen import (
     PARTS,
@@ -10,7 +11,6 @@ from distgpu.backend.gpu.screen import (
     PROGRAMS_A_MULTIPROCESSOR,
     SHORTLIST_SPANS,
 )
-from distgpu.backend.gpu.sum_terms import MOST_PADDING
 from distgpu.backend.gpu.tiles import CENTRE_PADDING, split_is_faster, tiles_for
 from distgpu.backend.gpu.tracker import SHORTLIST_CENTRES
 
@@ -23,7 +23,7 @@ ROUNDING = 1 << 20
 
 
 def _matrix_footprint(searching: Searching) -> Footprint:
-    """Both operations copy both sides, and a product lists the strips that it must mend."""
+    """Both operations copy both sides, and a product lists the parts of rows that it must mend."""
     size, others = searching.precision.dtype.itemsize, searching.centres
     units = 2 * size
     staged = (searching.width + DEEPEST + 2) * size + units + HASH

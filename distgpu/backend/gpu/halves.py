@@ -24,6 +24,12 @@ FAINT = tl.constexpr(0.25)
 """The low half of a smaller coordinate underflows, and may be off by 2^-25..."""
 DOUBT = tl.constexpr(2.0**13)
 """...which is under 2^-23 of any product that is larger than this."""
+FINE = tl.constexpr(2.0**16)
+"""Scaled coordinates are squared as integers in steps of its inverse, and so add up exactly."""
+SPARE_BITS = tl.constexpr(255)
+"""A size leaves these to its rest, so that the sum of two sizes is seldom rounded."""
+EXPONENT_BITS = tl.constexpr(511)
+"""Of an extra, those that hold the inverse of the scale. The rest can spare them."""
 BLANK, WARPS = tl.constexpr(-8.0), 4
 
 
@@ -31,8 +37,11 @@ class Staged(NamedTuple):
     values: Array
     sizes: Array
     """Each row's squared length or, for products, its doubt. `BLANK` if it has no direction."""
-    undo: Array
-    """The inverse of each row's scale."""
+    extras: Array
+    """For `unpacked`: the inverse of each row's scale, and the rest of its squared length.
+
+    Rounding that length would lose more than the product does.
+    """
     hashes: Array
     """Of each row's values, unless it is for products."""
 
@@ -72,20 +81,17 @@ def _placed(
 
 
 @triton.jit
-def _squares(
-    values: tl.tensor, units: tl.tensor, frame: tl.tensor, ids: tl.tensor, FORM: tl.constexpr
-) -> tl.tensor:
-    """Infinity for a row whose distances must all be measured directly."""
-    gains = tl.full(ids.shape, 1, FORM.real)
-    if frame is None:
-        squares = tree_sum(values, units, ids, None, None, None, gains, FORM, False)
-    else:
-        if FORM.real == tl.float32:
-            gains *= gain_of(frame)
-        squares = tree_sum(values, units, ids, frame + 2, None, ids * 0, gains, FORM, False)
-    if units is not None:
-        squares = tl.where(is_blank(units, ids), BLANK, squares)
-    return tl.where(squares < FORM.precision.largest / 8, squares, INFINITY)
+def _in_two(squares: tl.tensor, undo: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A squared length in fixed point, as a size and its rest."""
+    bits = squares.to(tl.float32).to(tl.int32, bitcast=True) & ~SPARE_BITS
+    size, unit = bits.to(tl.float32, bitcast=True), undo * (1 / FINE)
+    return size * unit * undo, (squares - size.to(tl.int64)).to(tl.float32) * unit * undo
+
+
+@triton.jit
+def unpacked(extras: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The inverses of some rows' scales and their rests, which one load has brought."""
+    return (extras << 23).to(tl.float32, bitcast=True), extras.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -100,53 +106,71 @@ def _stage_tile(
     TILES: tl.constexpr,
     PRODUCT: tl.constexpr,
 ) -> None:
-    staged, all_sizes, all_undo, all_hashes, counters = outputs
+    staged, all_sizes, all_extras, all_hashes, counters = outputs
+    SHAPE: tl.constexpr = (ids.shape[0], FORM.lanes)
     sizes = tl.full(ids.shape, 0, FORM.real)
-    if not PRODUCT:
-        sizes = _squares(values, units, frame, ids, FORM)
-    if TILES.parts == 2:
-        largest = tl.full(ids.shape, 1 / RANGE, tl.float32)
+    if TILES.is_split:
+        highest = tl.full(SHAPE, 1 / RANGE, tl.float32)
         for first in range(0, FORM.width, FORM.lanes):
             tile = _placed(values, units, frame, ids, first + tl.arange(0, FORM.lanes), FORM)
-            largest = tl.maximum(largest, tl.max(tl.abs(tile), 1))
+            highest = tl.maximum(highest, tl.abs(tile))
+        largest = tl.max(highest, 1)
         undo = _power_below(tl.minimum(largest, RANGE)) * (1 / TOP)
         scales = tl.where(largest < RANGE, inverse_power(undo), 0.0)
-        sizes = tl.where(largest < RANGE, sizes, INFINITY)
-        tl.store(all_undo + slots, undo)
+    elif not PRODUCT:
+        origin = None if frame is None else frame + 2
+        sizes = tree_sum(values, units, ids, origin, None, ids * 0, sizes + 1, FORM, False)
 
-    hashes, spoiled = tl.full(ids.shape, 0, tl.uint64), tl.full(ids.shape, 0, FORM.real)
+    hashes, spoiled = tl.full(SHAPE, 0, tl.uint64), tl.full(SHAPE, 0, FORM.real)
+    sums = tl.full(SHAPE, 0, tl.int64)  # of faint coordinates, or of squares
     for first in range(0, TILES.width, FORM.lanes):
         columns = first + tl.arange(0, FORM.lanes)
         tile = _placed(values, units, frame, ids, columns, FORM)
         loaded = load_rows(values, units, ids, columns, FORM)
-        spoiled += tl.sum(loaded - loaded, 1)
+        spoiled += loaded - loaded
         if not PRODUCT:
-            hashes += tl.sum(mixed(loaded.to(FORM.bits, bitcast=True), columns[None, :]), 1)
+            hashes += mixed(loaded.to(FORM.bits, bitcast=True), columns[None, :])
         places = staged + slots[:, None] * (TILES.parts * TILES.width) + columns[None, :]
-        if TILES.is_turned:
-            places = (slots // TILES.rows)[:, None] * TILES.width + columns[None, :]
-            places = staged + places * TILES.rows + slots[:, None] % TILES.rows
         inside = columns[None, :] < TILES.width
-        if TILES.parts == 2:
+        if TILES.is_split:
             scaled = tile * scales[:, None]
-            high = scaled.to(tl.float16)
-            tl.store(places, high, inside)
-            tl.store(places + TILES.width, (scaled - high.to(tl.float32)).to(tl.float16), inside)
+            left = scaled
+            for part in tl.static_range(tl.constexpr(TILES.parts)):
+                tl.store(places + part * TILES.width, left.to(tl.float16), inside)
+                left -= left.to(tl.float16).to(tl.float32)
             if PRODUCT:
-                sizes += tl.sum(tl.where((tile != 0) & (tl.abs(scaled) < FAINT), DOUBT, 0.0), 1)
+                sums += (tile != 0) & (tl.abs(scaled) < FAINT)
+            else:
+                steps = (scaled * FINE).to(tl.int32).to(tl.int64)
+                sums += steps * steps >> 16
         else:
             tl.store(places, tile, inside)
+
+    # With a size of infinity, all of a row's entries are measured directly.
+    if TILES.is_split:
+        extras = undo.to(tl.int32, bitcast=True) >> 23
+        if PRODUCT:
+            sizes = tl.sum(sums, 1).to(tl.float32) * DOUBT
+        else:
+            sizes, rests = _in_two(tl.sum(sums, 1), undo)
+            extras |= rests.to(tl.int32, bitcast=True) & ~EXPONENT_BITS
+        tl.store(all_extras + slots, extras)
+        sizes = tl.where(largest < RANGE, sizes, INFINITY)
+    else:
+        sizes = tl.where(sizes < FORM.precision.largest / 8, sizes, INFINITY)
+    if units is not None:
+        sizes = tl.where(is_blank(units, ids), BLANK, sizes)
     tl.store(all_sizes + slots, sizes)
-    tl.store(counters + FAILED + 0 * ids, 1, spoiled != 0)
+    tl.store(counters + FAILED + 0 * ids, 1, tl.sum(spoiled, 1) != 0)
     if not PRODUCT:
-        tl.store(all_hashes + slots, hashes)
+        tl.store(all_hashes + slots, tl.sum(hashes, 1))
 
 
 @Kernel
 def _stage(
     staged: tl.tensor,
     all_sizes: tl.tensor,
-    all_undo: tl.tensor,
+    all_extras: tl.tensor,
     all_hashes: tl.tensor,
     counters: tl.tensor,
     frame: tl.tensor,
@@ -164,7 +188,7 @@ def _stage(
 ) -> None:
     first = tl.cast(tl.program_id(0), tl.int64) * ROWS
     slots = first + tl.arange(0, ROWS)
-    outputs = staged, all_sizes, all_undo, all_hashes, counters
+    outputs = staged, all_sizes, all_extras, all_hashes, counters
     if first < y_start:
         ids = tl.minimum(slots, count - 1)
         _stage_tile(outputs, x, x_units, frame, slots, ids, FORM, TILES, PRODUCT)
@@ -196,9 +220,9 @@ def stage(
     y_start = 0 if rows is others else count + -count % step
     end = y_start + length + -length % step
     staged = Staged(
-        cp.empty((end, tiles.parts, tiles.width), np.float16 if tiles.parts == 2 else real),
+        cp.empty((end, tiles.parts, tiles.width), np.float16 if tiles.is_split else real),
         cp.empty(end, real),
-        cp.empty(end, real),
+        cp.empty(end, np.int32),
         cp.empty(end, np.uint64),
     )
     _stage(

@@ -51,11 +51,21 @@ def store_lines(
     height: tl.tensor,
     width: tl.tensor,
     TILES: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """In two dimensions, where Triton deals threads as they are. Streamed, it spares the cache."""
+    """In two dimensions, where Triton deals threads as they are. Streamed, it spares the cache.
+
+    With a `STEP` of 1 the rows are not aligned, and a line would mostly fill parts of memory
+    sectors. Lines are then written in pairs.
+    """
+    SPAN: tl.constexpr = 2 * LINE if STEP == 1 else LINE
+    SPANS: tl.constexpr = TILES.others // SPAN
     SHARED: tl.constexpr = values.shape[2]
-    lines = tl.arange(0, values.numel // LINE)[:, None]
-    rows = _row(lines // SHARED // values.shape[1], lines % SHARED, TILES)
-    columns = lines // SHARED % values.shape[1] * LINE + tl.arange(0, LINE)[None, :]
+    spans = tl.arange(0, values.numel // SPAN)[:, None]
+    rows = _row(spans // SHARED // SPANS, spans % SHARED, TILES)
+    columns = spans // SHARED % SPANS * SPAN + tl.arange(0, SPAN)[None, :]
+    if STEP == 1:
+        values = tl.reshape(values, (values.shape[0] * SPANS, 2, SHARED, LINE))
+        values = tl.permute(values, (0, 2, 1, 3))
     exists, values = (rows < height) & (columns < width), tl.reshape(values, columns.shape)
     tl.store(corner + rows * stride + columns, values, exists, cache_modifier=".cs")

@@ -5,17 +5,18 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from distgpu.backend.gpu.arithmetic import as_bits, jitted
 from distgpu.backend.gpu.device import current_card
-from distgpu.backend.gpu.ending import as_kernel
-from distgpu.backend.gpu.halves import gain_of, inverse_power, stage
+from distgpu.backend.gpu.ending import as_kernel, kernel_function, kernel_numbers
+from distgpu.backend.gpu.halves import gain_of, inverse_power, stage, unpacked
 from distgpu.backend.gpu.launch import Kernel, ceil_div, warp_programs
 from distgpu.backend.gpu.lines import as_lines, dealt, line_places, store_lines
 from distgpu.backend.gpu.matrix_tiles import matrix_tiles
+from distgpu.backend.gpu.narrow import is_narrow, narrow_matrix
+from distgpu.backend.gpu.patches import vector_for
 from distgpu.backend.gpu.reference import reference
-from distgpu.backend.gpu.rows import append, form_of
+from distgpu.backend.gpu.rows import append, form_of, lowest_bit
 from distgpu.backend.gpu.sketch import UNPROVEN, find_frame, new_counters, require_finite
-from distgpu.backend.gpu.split_product import hold_runs, plain_products, products, tile_at
+from distgpu.backend.gpu.split_product import PLAIN_RUNS, hold_runs, products, tile_at
 from distgpu.backend.gpu.transfer import moment
 from distgpu.backend.metrics import Finish, Metric
 from distgpu.backend.precision import FLOAT64
@@ -25,37 +26,39 @@ BAND = tl.constexpr(16)
 """So many tiles of rows pass the others together, and share them in the L2 cache."""
 UNSURE = tl.constexpr(-1)
 """The bits of an entry that is yet to be measured: a NaN, which a finish passes on."""
-VECTOR, MENDED = 4, tl.constexpr(128)
+MENDED = tl.constexpr(128)
+"""The most entries of a row that are listed together. A shorter strip is listed whole."""
 
 
 @triton.jit
 def _locate(
-    count: tl.tensor, length: tl.tensor, TILES: tl.constexpr
+    count: tl.tensor, length: tl.tensor, strip: tl.tensor, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """This program's first row and first other."""
-    down, across = tl.cdiv(count, TILES.rows), tl.cdiv(length, TILES.strip).to(tl.int32)
+    down, across = tl.cdiv(count, TILES.rows), tl.cdiv(length, strip).to(tl.int32)
     first, place = (
         tl.program_id(0) // (across * BAND) * BAND,
         tl.program_id(0) % (across * BAND),
     )
     height = tl.minimum(down - first, BAND).to(tl.int32)
     x_tile, y_tile = first + place % height, place // height
-    return x_tile.to(tl.int64) * TILES.rows, y_tile.to(tl.int64) * TILES.strip
+    return x_tile.to(tl.int64) * TILES.rows, y_tile.to(tl.int64) * strip
 
 
 @Kernel
 def _multiply(
     out: tl.tensor,
-    strips: tl.tensor,
+    parts: tl.tensor,
     counters: tl.tensor,
     count: tl.tensor,
     length: tl.tensor,
+    steps: tl.tensor,
     gamma: tl.tensor,
     coef0: tl.tensor,
     degree: tl.tensor,
     staged: tl.tensor,
     all_sizes: tl.tensor,
-    all_undo: tl.tensor,
+    all_extras: tl.tensor,
     y_start: tl.tensor,
     frame: tl.tensor,
     FORM: tl.constexpr,
@@ -65,62 +68,75 @@ def _multiply(
     TRUSTED: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Mark the unsure entries, and list the strips (one row of one program) that hold any."""
+    """Mark the unsure entries, and list where in its strip (one row of a program) any are."""
     length = length // STEP * STEP  # unchanged, but now known to allow wide stores
-    x_first, y_first = _locate(count, length, TILES)
+    strip = steps.to(tl.int32) * TILES.others
+    x_first, y_first = _locate(count, length, strip, TILES)
     i, j = line_places(TILES)
     y_slot = y_start // TILES.others * TILES.others + y_first  # known to be aligned, like that
     x = tile_at(staged, x_first, tl.arange(0, TILES.rows), TILES)
     y = tile_at(staged, y_slot, dealt(TILES), TILES)
-    held = hold_runs(x, TILES) if TILES.steps > 1 and not TILES.is_turned else x
-    x_sizes, x_undo = tl.load(all_sizes + x_first + i), tl.load(all_undo + x_first + i)
+    held = hold_runs(x, TILES) if TILES.steps > 1 else x
+    x_sizes = tl.load(all_sizes + x_first + i)
+    x_undo, x_rests = unpacked(tl.load(all_extras + x_first + i))
     corner, height = (
         x_first * length + y_first,
         tl.minimum(count - x_first, TILES.rows).to(tl.int32),
     )
-    left = tl.minimum(length - y_first, TILES.strip).to(tl.int32)
+    left = tl.minimum(length - y_first, strip).to(tl.int32)
     UNSIGNED: tl.constexpr = tl.uint64 if FORM.bits == tl.int64 else tl.uint32
-    highest = tl.full(i.shape, 0, UNSIGNED)
-    if frame is not None and TILES.parts == 2:
+    # A product hides the loads before it, but a compensated one has no registers for them.
+    EARLY: tl.constexpr = TILES.is_split and TILES.width <= PLAIN_RUNS * TILES.depth
+    unsure_parts = tl.full(i.shape, 0, tl.int32)
+    if frame is not None and TILES.is_split:
         undo = inverse_power(gain_of(frame))
 
     for first in range(0, left if TILES.steps > 1 else 1, TILES.others):
-        if TILES.is_turned:
-            x_tile, y_tile = staged + x_first * TILES.width, staged + (y_slot + first) * TILES.width
-            values = plain_products(x_tile + i, y_tile + j, FORM, TILES)
+        y_ids = y_slot + first + j
+        if EARLY:
+            y_sizes, y_extras = tl.load(all_sizes + y_ids), tl.load(all_extras + y_ids)
+        values = products(held, y + first * (TILES.parts * TILES.width), FORM.real, TILES)
+        if not EARLY:
+            y_sizes, y_extras = tl.load(all_sizes + y_ids), tl.load(all_extras + y_ids)
+        values, sizes = as_lines(values, TILES), x_sizes + y_sizes
+        y_undo, y_rests = unpacked(y_extras)
+        if METRIC.product:
+            is_sure = ~(tl.abs(values) < sizes)
+            if TILES.is_split:
+                values *= x_undo * y_undo
         else:
-            values = products(held, y + first * (TILES.parts * TILES.width), FORM.real, TILES)
-            values = as_lines(values, TILES)
-        sizes = x_sizes + tl.load(all_sizes + y_slot + first + j)
-        is_sure = ~(tl.abs(values) < sizes)
-        if TILES.parts == 2:
-            values *= x_undo * tl.load(all_undo + y_slot + first + j)
-        if not METRIC.product:
-            values = tl.fma(values, -2.0, sizes)
+            if TILES.is_split:
+                values = sizes + tl.fma(values, x_undo * -2 * y_undo, x_rests + y_rests)
+            else:
+                values = tl.fma(values, -2.0, sizes)
             is_sure = values > tl.fma(sizes, TRUSTED, FORM.precision.tiny)
             values = tl.sqrt(values) if METRIC.root else values * METRIC.factor
-            if frame is not None and TILES.parts == 2:
+            if frame is not None and TILES.is_split:
                 values = values * undo if METRIC.root else values * undo * undo
             if METRIC.unit_rows:
                 values, is_sure = tl.where(sizes < 0, 1.0, values), is_sure | (sizes < 0)
         bits = tl.where(is_sure, values.to(FORM.bits, bitcast=True), UNSURE)
         # Without a sign they are the largest, which takes the fewest instructions to find.
         unsigned = tl.max(bits.to(UNSIGNED, bitcast=True), 1, keep_dims=True)
-        highest = tl.maximum(highest, tl.max(unsigned, 3, keep_dims=True))
+        highest = tl.max(unsigned, 3, keep_dims=True).to(FORM.bits, bitcast=True)
+        unsure_parts |= (highest == UNSURE).to(tl.int32) << tl.cast(first, tl.int32) // MENDED
         values = as_kernel(bits.to(FORM.real, bitcast=True), (gamma, coef0, degree), FINISH)
-        store_lines(out + corner + first, values, length, height, left - first, TILES)
+        store_lines(out + corner + first, values, length, height, left - first, TILES, STEP)
 
-    has_unsure = (i < height) & (highest.to(FORM.bits, bitcast=True) == UNSURE)
-    if tl.max(has_unsure.to(tl.int32)) > 0:
-        append(strips, counters + UNPROVEN, tl.ravel(corner + i * length), tl.ravel(has_unsure))
+    unsure_parts = tl.ravel(tl.where(i < height, unsure_parts, 0))
+    while tl.max(unsure_parts) > 0:
+        starts = tl.ravel(corner + i * length) + lowest_bit(unsure_parts) * MENDED
+        append(parts, counters + UNPROVEN, starts, unsure_parts != 0)
+        unsure_parts &= unsure_parts - 1
 
 
 @Kernel
 def _mend(
     out: tl.tensor,
-    strips: tl.tensor,
+    parts: tl.tensor,
     counters: tl.tensor,
     length: tl.tensor,
+    strip: tl.tensor,
     gamma: tl.tensor,
     coef0: tl.tensor,
     degree: tl.tensor,
@@ -133,18 +149,15 @@ def _mend(
     FORM: tl.constexpr,
     METRIC: tl.constexpr,
     FINISH: tl.constexpr,
-    STRIP: tl.constexpr,
     BATCH: tl.constexpr,
 ) -> None:
-    """Measure the marked entries of each listed strip directly, a batch at a time."""
-    PARTS: tl.constexpr = (STRIP + MENDED - 1) // MENDED
-    items, places = tl.load(counters + UNPROVEN) * PARTS, tl.arange(0, MENDED)
+    """Measure the marked entries of each listed part directly, a batch at a time."""
+    items, places = tl.load(counters + UNPROVEN), tl.arange(0, MENDED)
     for item in range(tl.program_id(0).to(tl.int64), items, tl.num_programs(0)):
-        start = tl.load(strips + tl.cast(item, tl.int64) // PARTS)
-        skipped = tl.cast(item, tl.int64) % PARTS * MENDED
-        row, first = start // length, start % length + skipped
+        start = tl.load(parts + item)
+        row, first = start // length, start % length
         pointers = out + row * length + first + places
-        entries = tl.load(pointers, (first + places < length) & (places < STRIP), 0.0)
+        entries = tl.load(pointers, (first + places < length) & (places < strip), 0.0)
         is_unsure = entries != entries
         if not METRIC.product:
             is_copy = is_unsure & (
@@ -175,31 +188,35 @@ def _trusted(rows: Rows, metric: Metric) -> float:
 
 def pairwise(rows: Rows, others: Rows, metric: Metric, finish: Finish | None) -> Array:
     (count, width), length, precision = rows.values.shape, len(others.values), rows.precision
-    form, tiles = form_of(rows), matrix_tiles(current_card().architecture, width, metric, precision)
+    if is_narrow(others, metric):
+        return narrow_matrix(rows, others, metric, finish)
+    form, card = form_of(rows), current_card()
+    tiles = matrix_tiles(card.architecture, width, metric, precision)
     # Centring could make unit rows longer, and a cosine's error grows with their lengths.
     is_centred = not (metric.product or metric.unit_rows)
     frame, counters = find_frame(others) if is_centred else (None, new_counters())
     staged, y_start = stage(rows, others, frame, counters, tiles, metric)
     is_staged = moment()
 
-    across = ceil_div(length, tiles.strip)
-    out, strips = cp.empty((count, length), precision.dtype), cp.empty(count * across, np.int64)
-    numbers = [as_bits(number, precision) for number in finish[1:]] if finish else [0] * 3
-    constants = {"FORM": form, "METRIC": metric, "FINISH": finish and jitted(finish.function)}
+    steps = tiles.steps_for(count, length, card.multiprocessors)
+    strip = steps * tiles.others
+    out = cp.empty((count, length), precision.dtype)
+    parts = cp.empty(count * ceil_div(length, min(strip, MENDED.value)), np.int64)
+    numbers = kernel_numbers(finish, precision)
+    constants = {"FORM": form, "METRIC": metric, "FINISH": kernel_function(finish, precision)}
     _multiply(
-        ceil_div(count, tiles.rows) * across,
-        *(out, strips, counters, count, length, *numbers, *staged[:-1], y_start, frame),
+        ceil_div(count, tiles.rows) * ceil_div(length, strip),
+        *(out, parts, counters, count, length, steps, *numbers, *staged[:-1], y_start, frame),
         TILES=tiles,
         TRUSTED=_trusted(rows, metric),
-        STEP=1 if length % VECTOR else VECTOR,
+        STEP=vector_for(length),
         **constants,
         **tiles.options,
     )
     _mend(
-        warp_programs(count * ceil_div(length, MENDED.value)),
-        *(out, strips, counters, length, *numbers),
+        warp_programs(len(parts)),
+        *(out, parts, counters, length, strip, *numbers),
         *(rows.values, rows.units, others.values, others.units, staged.hashes, y_start),
-        STRIP=tiles.strip,
         BATCH=form.warp_rows,
         **constants,
         num_warps=1,

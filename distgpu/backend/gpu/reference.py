@@ -47,6 +47,16 @@ def tree_sum(
 
 
 @triton.jit
+def boosts_for(sums: tl.tensor, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The power of two that keeps each sum of squares in range, and its inverse."""
+    ones = tl.full(sums.shape, 1, FORM.real)
+    small, fits = sums < FORM.precision.tiny, sums < FORM.precision.largest
+    up, down = ones * FORM.precision.boost, ones * (1 / FORM.precision.boost)
+    boosts = tl.where(small, up, tl.where(fits, ones, down))
+    return boosts, tl.where(small, down, tl.where(fits, ones, up))
+
+
+@triton.jit
 def _boosted_squares(
     x: tl.tensor,
     x_units: tl.tensor,
@@ -56,15 +66,13 @@ def _boosted_squares(
     y_ids: tl.tensor,
     FORM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Sums of squares, the power of two that kept each in range, and its inverse."""
+    """Sums of squares, and their `boosts_for`."""
     ones = tl.full(x_ids.shape, 1, FORM.real)
     sums = tree_sum(x, x_units, x_ids, y, y_units, y_ids, ones, FORM, False)
-    small, fits = sums < FORM.precision.tiny, sums < FORM.precision.largest
-    up, down = ones * FORM.precision.boost, ones * (1 / FORM.precision.boost)
-    boosts = tl.where(small, up, tl.where(fits, ones, down))
+    boosts, undo = boosts_for(sums, FORM)
     if tl.max((boosts != 1).to(tl.int32)) > 0:
         sums = tree_sum(x, x_units, x_ids, y, y_units, y_ids, boosts, FORM, False)
-    return sums, boosts, tl.where(small, down, tl.where(fits, ones, up))
+    return sums, boosts, undo
 
 
 @triton.jit

@@ -16,8 +16,10 @@ def tile_at(staged: tl.tensor, first: tl.tensor, rows: tl.tensor, TILES: tl.cons
 
 @triton.jit
 def _load_run(pointers: tl.tensor, TILES: tl.constexpr) -> tl.tuple:
-    high = tl.load(pointers)
-    return high, tl.load(pointers + TILES.width) if TILES.parts == 2 else high
+    parts: tl.tuple = ()
+    for part in tl.static_range(tl.constexpr(TILES.parts)):
+        parts += (tl.load(pointers + part * TILES.width),)
+    return parts
 
 
 @triton.jit
@@ -31,8 +33,10 @@ def hold_runs(x: tl.tensor, TILES: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _add_run(x: tl.tuple, y: tl.tuple, run: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    if TILES.parts == 2:
+    if TILES.is_split:
         # The small products come first, while the sum is too small to truncate them.
+        if TILES.parts == 3:
+            run = tl.dot(x[0], y[2].T, tl.dot(x[2], y[0].T, run))
         if TILES.has_both_lows:
             run = tl.dot(x[1], y[1].T, run)
         run = tl.dot(x[1], y[0].T, run)
@@ -61,15 +65,4 @@ def products(x: tl.tensor, y: tl.tensor, REAL: tl.constexpr, TILES: tl.constexpr
                 run = _add_run(x_run, y_run, carries, TILES)
                 sums = totals + run
                 totals, carries = sums, run - (sums - totals)
-    return totals
-
-
-@triton.jit
-def plain_products(
-    x: tl.tensor, y: tl.tensor, FORM: tl.constexpr, TILES: tl.constexpr
-) -> tl.tensor:
-    """From pointers to the first column of two turned tiles, which broadcast against each other."""
-    totals = tl.load(x) * tl.load(y)
-    for column in tl.range(1, FORM.width, loop_unroll_factor=4):
-        totals = tl.fma(tl.load(x + column * TILES.rows), tl.load(y + column * TILES.rows), totals)
     return totals
