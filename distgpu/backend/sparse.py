@@ -43,7 +43,7 @@ class SparseRows:
     fills: Array | None = None
     """Each row's value in its other columns, if that is not 0."""
     means: Array | None = None
-    """Each row's mean, if a metric still has to take it out."""
+    """Each row's mean, if it is still to be taken out of a sum of squared gaps."""
     posted_columns: Array | None = None
     posted_rows: Array | None = None
     posted_values: Array | None = None
@@ -78,14 +78,14 @@ def only(xp: ModuleType, rows: SparseRows, is_kept: Array) -> SparseRows:
     kept = xp.flatnonzero(is_kept)
     entries = rows.columns[kept], rows.values[kept], rows.owners[kept]
     bounds = before[rows.starts], before[rows.stops]
-    return SparseRows(*bounds, *entries, rows.width, shortest=0, longest=rows.longest)
+    return SparseRows(*bounds, *entries, rows.width, 0, rows.longest, means=rows.means)
 
 
 def picked(rows: SparseRows, ids: Array) -> SparseRows:
     """These rows, fit only to be merged: they share the entries of all, and have no postings."""
-    fills = None if rows.fills is None else rows.fills[ids]
+    fills, means = (None if own is None else own[ids] for own in (rows.fills, rows.means))
     bounds, entries = (rows.starts[ids], rows.stops[ids]), (rows.columns, rows.values, rows.owners)
-    return SparseRows(*bounds, *entries, rows.width, rows.shortest, rows.longest, fills)
+    return SparseRows(*bounds, *entries, rows.width, rows.shortest, rows.longest, fills, means)
 
 
 def empty_row(xp: ModuleType, like: SparseRows) -> SparseRows:

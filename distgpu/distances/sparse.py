@@ -156,26 +156,20 @@ def _is_dense(rows: SparseRows) -> Array:
 def _correlations(
     backend: Backend, halved: Callable[..., Array], rows: SparseRows, others: SparseRows
 ) -> Array:
-    """(|x - y|^2 - width * (mean x - mean y)^2) / 2, where `halved` gives |x - y|^2 / 2."""
-    assert rows.means is not None
-    assert others.means is not None
+    """`halved` gives |x - y|^2 / 2 of the centred rows, and takes postings only without fills."""
     xp = backend.xp
     if max(rows.longest, others.longest) <= rows.width * MOST_FILLED:
-        matrix = halved(replace(rows, fills=None), replace(others, fills=None))
-    else:
-        is_dense = _is_dense(rows)
-        matrix = halved(only(xp, rows, ~is_dense[rows.owners]), replace(others, fills=None))
-        # With fills, what a column adds depends on both rows even where only one has it.
-        for i, j in (
-            (xp.flatnonzero(is_dense), xp.arange(len(others))),
-            (xp.flatnonzero(~is_dense), xp.flatnonzero(_is_dense(others))),
-        ):
-            if len(i) and len(j):
-                matrix[i[:, None], j] = halved(picked(rows, i), picked(others, j))
-    weight = (rows.width / 2) ** 0.5
-    gaps = (rows.means * weight)[:, None] - others.means * weight
-    matrix -= xp.square(gaps, out=gaps)
-    return xp.maximum(matrix, 0, out=matrix)
+        return halved(replace(rows, fills=None), replace(others, fills=None))
+    is_dense = _is_dense(rows)
+    matrix = halved(only(xp, rows, ~is_dense[rows.owners]), replace(others, fills=None))
+    # With fills, what a column adds depends on both rows even where only one has it.
+    for i, j in (
+        (xp.flatnonzero(is_dense), xp.arange(len(others))),
+        (xp.flatnonzero(~is_dense), xp.flatnonzero(_is_dense(others))),
+    ):
+        if len(i) and len(j):
+            matrix[i[:, None], j] = halved(picked(rows, i), picked(others, j))
+    return matrix
 
 
 def _neighbours(
@@ -193,7 +187,7 @@ def _viewed(distance: Distance, backend: Backend, rows: SparseRows, origin: Orig
         return replace(rows, values=xp.ones_like(rows.values))
     if view is View.AS_IS and not _has_unit_rows(distance):
         return rows
-    if view is View.CENTRED:
+    if view is View.CENTRED and rows.longest == rows.width:
         rows = _without_constant_rows(backend, rows)
     ids, nothing = rows.owners, empty_row(xp, rows)
 

@@ -64,6 +64,8 @@ def matrix_workload(everything):
     distgpu.pairwise_distances(X[:, :4], metric="manhattan")
     distgpu.pairwise_distances(sparse.csr_array(X), metric="jensenshannon")
     distgpu.pairwise_distances(X[:, :128], metric="dice")
+    with mock.patch("distgpu.backend.gpu.sparse_postings.MANY", 0):
+        distgpu.pairwise_distances(sparse.csr_array(X[[0, 0, 1]]), metric="chebyshev")
     distgpu.pairwise_distances(X[:, :4])
     if everything:
         with mock.patch("distgpu.backend.gpu.sparse_merge.LONG_ROW", 1):

@@ -8,6 +8,7 @@ from scipy import sparse
 from distgpu import pairwise_distances, pairwise_kernels
 from distgpu.backend.cpu import sparse as cpu_sparse
 from distgpu.backend.metrics import DISTANCES
+from tests.gpu.cases import on_a_card
 from tests.matrix_oracles import DISTRIBUTIONS, assert_true_distances, true_distances
 from tests.test_sparse_knn import knn
 
@@ -132,6 +133,46 @@ def test_long_pairs_are_merged_in_pieces(both, metric, monkeypatch):
     _, found = both(pairwise_distances, sparse.csr_array(rows[::2]), rows[1:], metric)
     assert_true_distances(found, rows[::2], rows[1:], metric)
     assert found[1, 1] == 0
+
+
+@pytest.fixture
+def crowded(both, monkeypatch):
+    """Call it, and rows count as sharing so many columns that the GPU sorts and hashes them."""
+
+    def crowd():
+        monkeypatch.setattr("distgpu.backend.gpu.sparse_postings.MANY", -1)
+        monkeypatch.setattr("distgpu.backend.gpu.sparse_postings.ENTRIES_A_PAIR", 100)
+
+    return crowd
+
+
+@pytest.mark.parametrize("dtype", ["f4", *on_a_card("f8")])
+def test_the_largest_gap_with_ties_signs_and_rows_that_share_all_their_leaders(
+    both, crowded, dtype
+):
+    random = np.random.default_rng(0)
+    rows = random.integers(-3, 9, (9, 40)) * (
+        random.random((9, 40)) < np.linspace(1, 0, 9)[:, None]
+    )
+    rows[1:3, :20], rows[1, 30], rows[2, 20:] = 50 + np.arange(20), 30, 0
+    rows, expected = rows.astype(dtype), true_distances(rows, rows[::-1], "chebyshev")
+    for _ in "few", "many":
+        _, found = both(pairwise_distances, sparse.csr_array(rows), rows[::-1], "chebyshev")
+        assert_array_equal(found, expected)
+        crowded()
+
+
+@pytest.mark.parametrize(
+    "metric", ["manhattan", *on_a_card("euclidean", "correlation", "braycurtis", "russellrao")]
+)
+def test_comparing_copies_once_changes_no_bit(both, crowded, metric):
+    rows = np.pad(ROWS[[1, 0, 1, 4, 3, 0, 4, 1]], ((0, 0), (0, 20)))
+    rows[4, 5:] = 1
+    sides = [(sparse.csr_array(rows), others) for others in (None, rows[3:], rows[:2])]
+    expected = [both(pairwise_distances, *pair, metric)[1] for pair in sides]
+    crowded()
+    for pair, matrix in zip(sides, expected, strict=True):
+        assert_array_equal(both(pairwise_distances, *pair, metric)[1], matrix)
 
 
 @pytest.mark.parametrize("metric", ["cosine", "inner_product"])

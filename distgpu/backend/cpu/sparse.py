@@ -246,6 +246,10 @@ def _matrix(
         totals.fill(found, x_start, y_start, postings)
         if divisors is not None:
             divisors.fill(below, x_start, y_start, postings)
+        if rows.means is not None and others.means is not None:
+            x_means, y_means = rows.means[x_start:][: len(part)], others.means[y_start:][:columns]
+            found -= rows.width * np.square(x_means.astype(float)[:, None] - y_means)
+            np.maximum(found, 0, out=found)
         with np.errstate(all="ignore"):
             values = finished(terms, found, None if divisors is None else below, rows.width)
             part[...] = values if finish is None else finish.function(values, *finish[1:])

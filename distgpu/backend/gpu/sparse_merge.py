@@ -10,7 +10,14 @@ from distgpu.backend import sparse
 from distgpu.backend.gpu.arithmetic import jitted
 from distgpu.backend.gpu.launch import WARP, Kernel, ceil_div, warp_programs
 from distgpu.backend.gpu.rows import INFINITY, append, listed, tile_slots
-from distgpu.backend.gpu.sparse_sums import Sum, entries, first_at_least, norm_of, raised
+from distgpu.backend.gpu.sparse_sums import (
+    Sum,
+    entries,
+    first_at_least,
+    norm_of,
+    raised,
+    without_means,
+)
 from distgpu.backend.protocol import Array
 from distgpu.backend.sparse import SparseRows
 
@@ -158,6 +165,8 @@ def _merge(
     width: tl.tensor,
     order: tl.tensor,
     divisors: tl.tensor,
+    x_means: tl.tensor,
+    y_means: tl.tensor,
     gamma: tl.tensor,
     coef0: tl.tensor,
     degree: tl.tensor,
@@ -204,6 +213,8 @@ def _merge(
             if NORM != INFINITY:
                 total, seen = _walk(x, y, skipping, result, order, TERM, NORM, ROOT, IN_PIECES)
                 result = norm_of(total, result, order, NORM)
+        if x_means is not None:
+            result = without_means(result, tl.load(x_means + i) - tl.load(y_means + j), width)
         below = None if divisors is None else tl.load(divisors + places)
         result = entries(result, below, width, (gamma, coef0, degree), MEAN, ROOT, FINISH)
         tl.store(out + places, result, exists)

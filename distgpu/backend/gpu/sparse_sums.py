@@ -9,12 +9,17 @@ import triton.language as tl
 from distgpu.backend.gpu.arithmetic import (
     as_bits,
     from_bits,
-    jitted,
     positive_power,
     quotient,
     square_root,
 )
-from distgpu.backend.gpu.ending import LARGEST_ORDER, as_kernel, finished
+from distgpu.backend.gpu.ending import (
+    LARGEST_ORDER,
+    as_kernel,
+    finished,
+    kernel_function,
+    kernel_numbers,
+)
 from distgpu.backend.gpu.rows import INFINITY
 from distgpu.backend.metrics import Finish, Terms
 from distgpu.backend.precision import Precision
@@ -33,6 +38,7 @@ class Sum(NamedTuple):
     """The columns that neither row has count too, up to so many in all."""
     divisors: Array | None = None
     finish: Finish | None = None
+    means: tuple[Array | None, Array | None] = (None, None)
 
     @property
     def order(self) -> int:
@@ -47,11 +53,11 @@ class Sum(NamedTuple):
         return Sum(Terms(self.terms.term, norm=self.terms.norm), self.precision)
 
     def last_arguments(self) -> tuple[Any, ...]:
-        numbers = [as_bits(n, self.precision) for n in self.finish[1:]] if self.finish else [0] * 3
-        return self.width, self.order, self.divisors, *numbers
+        numbers = kernel_numbers(self.finish, self.precision)
+        return self.width, self.order, self.divisors, *self.means, *numbers
 
     def constants(self) -> dict[str, Any]:
-        finish = self.finish and jitted(self.finish.function)
+        finish = kernel_function(self.finish, self.precision)
         mean, root = self.terms.mean, self.terms.root
         return {"NORM": self.norm, "MEAN": mean, "ROOT": root, "FINISH": finish}
 
@@ -73,6 +79,12 @@ def norm_of(
         half = positive_power(total, 0.5 / from_bits(order, total.dtype))
         result = largest * half * half
     return tl.where((largest > 0) & (largest < INFINITY), result, largest)
+
+
+@triton.jit
+def without_means(sums: tl.tensor, gaps: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Sums of squared gaps between centred rows, from the uncentred ones and their means' gaps."""
+    return tl.maximum(tl.fma(gaps * width.to(gaps.dtype), -gaps, sums), 0.0)
 
 
 @triton.jit

@@ -11,15 +11,20 @@ import triton.language as tl
 
 from distgpu.backend import sparse
 from distgpu.backend.gpu.arithmetic import as_bits, from_bits, jitted
-from distgpu.backend.gpu.launch import Kernel, ceil_div, warp_programs
+from distgpu.backend.gpu.launch import Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, append
 from distgpu.backend.gpu.sparse_merge import Pairs
-from distgpu.backend.gpu.sparse_sums import Sum, entries, first_at_least, norm_of, raised
+from distgpu.backend.gpu.sparse_postings import (
+    POSTINGS,
+    Meetings,
+    open_share,
+    postings_of,
+    shares_of,
+)
+from distgpu.backend.gpu.sparse_sums import Sum, entries, norm_of, raised, without_means
 from distgpu.backend.protocol import Array
 from distgpu.backend.sparse import SparseRows
 
-POSTINGS, SHARE = tl.constexpr(64), tl.constexpr(2048)
-"""A warp takes so many postings at once, and so many in one turn."""
 TILE, STRETCH = tl.constexpr(256), tl.constexpr(2048)
 """A warp settles so many entries of a row at once, and so many in all."""
 
@@ -71,12 +76,9 @@ def _correction(
             is_sound &= tl.abs(units) >= (LEAST_FLOAT64 if tl.float64 == REAL else LEAST_FLOAT32)
     else:
         largest = tl.maximum(x_size, y_size)
-        if NORM == INFINITY:
-            units, is_sound = zeros, (both <= largest) & (tl.maximum(x_only, y_only) < largest)
-        else:
-            apart = raised(x_only, largest, order, NORM) + raised(y_only, largest, order, NORM)
-            units, p = raised(both, largest, order, NORM) - apart, from_bits(order, REAL)
-            is_sound = (largest < INFINITY) & (p >= 1) & (p <= HIGHEST_ORDER)
+        apart = raised(x_only, largest, order, NORM) + raised(y_only, largest, order, NORM)
+        units, p = raised(both, largest, order, NORM) - apart, from_bits(order, REAL)
+        is_sound = (largest < INFINITY) & (p >= 1) & (p <= HIGHEST_ORDER)
     return units, is_sound & (tl.abs(units) < INFINITY)
 
 
@@ -99,32 +101,20 @@ def _tally(
     NORM: tl.constexpr,
     PRODUCT: tl.constexpr,
 ) -> None:
-    """Meet each of `count` entries with its column's postings.
-
-    That work is laid end to end and dealt in equal shares, so a full column or a long row spreads
-    over the card. An entry's postings are the last of its work, which stops at its place in `ends`.
-    """
-    work = tl.load(ends + count - 1)
-    for share in range(
-        tl.cast(tl.program_id(0), tl.int64), tl.cdiv(work, SHARE), tl.num_programs(0)
-    ):
-        done = tl.cast(share, tl.int64) * SHARE
-        stop = tl.minimum(done + SHARE, work)
-        entry = first_at_least(ends, count * 0, count, done + 1, count)
+    for share in range(tl.program_id(0).to(tl.int64), shares_of(ends, count), tl.num_programs(0)):
+        done, stop, entry = open_share(share, ends, count)
         while done < stop:
-            i, x, end = tl.load(x_ids + entry), tl.load(x_values + entry), tl.load(ends + entry)
-            x_size, shift = tl.load(x_sizes + i), tl.load(lasts + entry) - end
-            first = tl.maximum(tl.load(firsts + entry), done + shift)
-            done = tl.minimum(end, stop)
-            for posting in range(first, done + shift, POSTINGS):
+            i, x = tl.load(x_ids + entry), tl.load(x_values + entry)
+            x_size = tl.load(x_sizes + i)
+            first, last, done = postings_of(entry, done, stop, (firsts, lasts, ends))
+            for posting in range(first, last, POSTINGS):
                 postings = posting + tl.arange(0, POSTINGS)
-                exists = postings < done + shift
+                exists = postings < last
                 j, y = tl.load(y_ids + postings, exists, 0), tl.load(y_values + postings, exists, 1)
                 y_size, places = tl.load(y_sizes + j), tallies + i * length + j
                 units, is_sound = _correction(x, y, x_size, y_size, order, TERM, NORM, PRODUCT)
-                if NORM != INFINITY:
-                    steps = (tl.where(is_sound, units, 0.0) * STEPS).to(tl.int64)
-                    tl.atomic_add(places, steps * 2, exists & (steps != 0), sem="relaxed")
+                steps = (tl.where(is_sound, units, 0.0) * STEPS).to(tl.int64)
+                tl.atomic_add(places, steps * 2, exists & (steps != 0), sem="relaxed")
                 tl.atomic_or(places, 1, exists & ~is_sound, sem="relaxed")
             entry += 1
 
@@ -147,6 +137,8 @@ def _settle(
     width: tl.tensor,
     order: tl.tensor,
     divisors: tl.tensor,
+    x_means: tl.tensor,
+    y_means: tl.tensor,
     gamma: tl.tensor,
     coef0: tl.tensor,
     degree: tl.tensor,
@@ -165,28 +157,28 @@ def _settle(
         tally = tl.load(tallies + place + lanes, exists, 0)
         y = tl.load(y_alone + first + lanes, exists, 1.0)
         units, is_in_doubt = tally.to(x.dtype) * (0.5 / STEPS), (tally & 1) != 0
-        if NORM == INFINITY:
-            result = tl.maximum(x, y)
-        else:
-            if NORM == 1:
-                apart = x + y
-                if of_zeros is not None:
-                    y_length = tl.load(y_lengths + first + lanes, exists, 0)
-                    rest = width - tl.load(x_lengths + i) - y_length
-                    apart += rest.to(x.dtype) * from_bits(of_zeros, x.dtype)
-                if x_norms is None:
-                    unit, _ = _unit(x, y, False)
-                else:
-                    y_norm = tl.load(y_norms + first + lanes, exists, 1.0)
-                    unit, _ = _unit(tl.load(x_norms + i), y_norm, True)
-                total = tl.where(tally == 0, apart, apart + units * unit)
-                result = total
+        if NORM == 1:
+            apart = x + y
+            if of_zeros is not None:
+                y_length = tl.load(y_lengths + first + lanes, exists, 0)
+                rest = width - tl.load(x_lengths + i) - y_length
+                apart += rest.to(x.dtype) * from_bits(of_zeros, x.dtype)
+            if x_norms is None:
+                unit, _ = _unit(x, y, False)
             else:
-                largest = tl.maximum(x, y)
-                apart = raised(tl.minimum(x, y), largest, order, NORM) + 1
-                total = apart + units
-                result = norm_of(total, largest, order, NORM)
-            is_in_doubt |= apart > tl.abs(total) * MOST_CANCELLED
+                y_norm = tl.load(y_norms + first + lanes, exists, 1.0)
+                unit, _ = _unit(tl.load(x_norms + i), y_norm, True)
+            total = tl.where(tally == 0, apart, apart + units * unit)
+            result = total
+        else:
+            largest = tl.maximum(x, y)
+            apart = raised(tl.minimum(x, y), largest, order, NORM) + 1
+            total = apart + units
+            result = norm_of(total, largest, order, NORM)
+        is_in_doubt |= apart > tl.abs(total) * MOST_CANCELLED
+        if x_means is not None:
+            gaps = tl.load(x_means + i) - tl.load(y_means + first + lanes, exists, 0.0)
+            result = without_means(result, gaps, width)
         below = None if divisors is None else tl.load(divisors + place + lanes, exists, 1.0)
         result = entries(result, below, width, (gamma, coef0, degree), MEAN, ROOT, FINISH)
         tl.store(out + place + lanes, result, exists)
@@ -197,6 +189,7 @@ def _settle(
 def tallied(
     rows: SparseRows,
     others: SparseRows,
+    meetings: Meetings,
     wanted: Sum,
     alone: tuple[Array, Array],
     norms: tuple[Array, Array] | None,
@@ -205,11 +198,9 @@ def tallied(
     shape, count = (len(rows), len(others)), len(rows.values)
     tallies, (x_sizes, y_sizes) = cp.zeros(shape, cp.int64), norms or alone
     if count:
-        firsts, lasts = sparse.posting_ranges(cp, rows, others)
-        ends = cp.cumsum(lasts - firsts + POSTINGS.value)  # an entry takes time even with none
         _tally(
-            warp_programs(ceil_div(count * (len(others) + POSTINGS.value), SHARE.value)),
-            *(tallies, rows.owners, rows.values, x_sizes, firsts, lasts, ends),
+            meetings.programs(len(others)),
+            *(tallies, rows.owners, rows.values, x_sizes, *meetings[:-1]),
             *(others.posted_rows, others.posted_values, y_sizes, count, len(others), wanted.order),
             TERM=jitted(wanted.terms.term),
             NORM=wanted.norm,
