@@ -17,7 +17,7 @@ from distgpu.runtime.jobs import checkpoint_for
 from distgpu.runtime.output import Path
 from distgpu.runtime.shelved_jobs import run_shelved
 from distgpu.spectral.embed import Spectrum, Wish
-from distgpu.spectral.inputs import AFFINITIES, given_for, planned_source, source_for
+from distgpu.spectral.inputs import AFFINITIES, gamma_for, given_for, planned_source, source_for
 from distgpu.spectral.jobs import Order, embed_table, spectral_job
 from distgpu.spectral.labels import Sample
 from distgpu.spectral.sources import Source
@@ -44,6 +44,7 @@ class Spectral(Fitted):
     affinity: str
     metric: str
     n_neighbors: int | None
+    gamma: float | None
     eigen_solver: str | None
     eigen_tol: float | str
     random_state: Seed
@@ -60,6 +61,8 @@ class Spectral(Fitted):
         require_seed(self.random_state)
         if self.n_neighbors is not None:
             require_integer("n_neighbors", self.n_neighbors, 2)
+        if self.affinity == "rbf":
+            gamma_for(self.gamma, 1)
         if self.eigen_solver is not None:
             require_choice("eigen_solver", self.eigen_solver, SOLVERS)
         tol: Any = self.eigen_tol
@@ -111,7 +114,10 @@ class Spectral(Fitted):
         return Embedded(spectrum, sample, embedding, groups, parameters)
 
     def _become(self, given: Given, embedded: Embedded) -> None:
-        if not given.graph:
+        if given.graph:
+            for name in "n_features_in_", "feature_names_in_":
+                self.__dict__.pop(name, None)
+        else:
             self._check_columns(given.data, given.rows, reset=True)
         values, residuals, self.n_connected_components_, self.n_iter_, self.converged_ = (
             embedded.spectrum

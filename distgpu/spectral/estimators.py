@@ -184,14 +184,24 @@ class SpectralClustering(ClusterMixin, Spectral):
         embedded = self._embed(given)
         self.labels_ = self._labels(embedded)
         self._become(given, embedded)
-        most = min(len(self.eigenvalues_), self.n_clusters)
-        if (count := self.n_connected_components_) > most > 1 and not self.n_iter_:
-            warnings.warn(
-                f"The graph has {count:,} connected components. The {most - 1:,} largest are told "
-                f"apart, and the others share one cluster. {_CURE}",
-                stacklevel=2,
-            )
+        if not self.n_iter_:
+            self._warn_of_components()
         return self
+
+    def _warn_of_components(self) -> None:
+        """No eigenvector was solved for, so the clusters are whole components."""
+        count, wanted = self.n_connected_components_, self.n_clusters
+        if (found := len(self.eigenvalues_)) < wanted:
+            cause = f"So n_components={found} finds only {found:,} of the {wanted:,} clusters."
+            problem = f"{cause} Raise n_components, or leave it out."
+        elif count > wanted > 1:
+            problem = f"All but the {wanted - 1:,} largest share one cluster. {_CURE}"
+        else:
+            return
+        warnings.warn(
+            f"The graph has {count:,} connected component{'s' * (count > 1)}. {problem}",
+            stacklevel=3,
+        )
 
     def _sizes(self, n_rows: int) -> tuple[int, int]:
         return self.n_components or self.n_clusters, sample_size(n_rows, self.n_clusters)

@@ -46,10 +46,14 @@ def planned_source(given: Given, parameters: Mapping[str, Any]) -> Source:
     if affinity == "precomputed":
         return sources.from_square(rows) if isinstance(rows, Input) else sources.from_sparse(rows)
     if isinstance(rows, Input) and affinity == "rbf":
-        _, finish = gram_kernel_for("rbf", rows.shape[1], parameters["gamma"], 0, 0, FLOAT64.dtype)
-        assert finish is not None
-        return sources.from_kernel(rows, finish.gamma)
+        return sources.from_kernel(rows, gamma_for(parameters["gamma"], rows.shape[1]))
     usual = min(int(np.clip(rows.shape[0] // 10, *USUAL_NEIGHBOURS)), given.most_others + 1)
     count = int(parameters["n_neighbors"] or usual)
     given.require_others(count - 1, f"n_neighbors={count}")
     return sources.from_lists(given.planned_neighbours(count - 1).ids, precision_for(rows.dtype))
+
+
+def gamma_for(gamma: float | None, width: int) -> float:
+    _, finish = gram_kernel_for("rbf", width, gamma, 0, 0, FLOAT64.dtype)
+    assert finish is not None
+    return finish.gamma

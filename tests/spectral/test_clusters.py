@@ -45,9 +45,16 @@ def test_an_isolated_node_is_alone(backend, form, way):
 def test_with_more_components_than_clusters_the_smallest_share_one(backend):
     sizes = [2, 9, 1, 30, 9]
     affinity = sparse.block_diag([sparse.csr_array(np.ones((size, size))) for size in sizes])
-    with pytest.warns(UserWarning, match="5 connected components. The 2 largest"):
+    with pytest.warns(UserWarning, match="5 connected components. All but the 2 largest"):
         labels = SpectralClustering(3, affinity="precomputed").fit_predict(affinity)
     assert_array_equal(labels, np.repeat(np.int32([2, 1, 2, 0, 2]), sizes), strict=True)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_too_few_eigenvectors_to_split_a_component_are_named(backend, count):
+    model = SpectralClustering(3, n_components=count, affinity="precomputed")
+    with pytest.warns(UserWarning, match=f"{count} of the 3 clusters. Raise n_components"):
+        model.fit(np.kron(np.eye(2), np.ones((4, 4))))
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -118,6 +125,16 @@ def test_a_graph_stands_in_for_the_rows(backend, tmp_path):
         model = SpectralClustering(4, affinity=f"{affinity}nearest_neighbors").fit(form)
         assert_array_equal(model.embedding_, expected.embedding_, strict=True)
         assert_array_equal(model.labels_, expected.labels_, strict=True)
+
+
+def test_a_fit_to_a_graph_forgets_the_width_of_earlier_rows(backend):
+    model = SpectralClustering(1).fit(X[:20])
+    assert not hasattr(model.fit(graph_of(X[:20], 9)), "n_features_in_")
+
+
+def test_a_bad_gamma_is_named_before_there_are_rows():
+    with pytest.raises(ValueError, match="gamma must"):
+        SpectralEmbedding(affinity="rbf", gamma="scale").check_parameters()
 
 
 def test_sparse_rows_and_other_metrics(backend):
