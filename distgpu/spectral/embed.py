@@ -4,21 +4,19 @@ Each connected component has a known eigenvector, which is constant on it. Only 
 """
 
 from dataclasses import dataclass
-from operator import or_
 from typing import NamedTuple
 
 import numpy as np
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.protocol import COLUMN_STEP, Array
+from distgpu.backend.protocol import Array
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.spread import Tiles
 from distgpu.spectral.affinity import Affinity
 from distgpu.spectral.components import find_components
-from distgpu.spectral.solver import Eigen, Solver
+from distgpu.spectral.mending import mend
+from distgpu.spectral.solver import Solver
 
-FAINT, MENDING_SWEEPS = 2.0**-16, 4
-"""A row with a smaller share of the highest degree hardly counts in a residual."""
 HIGHEST_DEGREE = 1e290
 
 
@@ -55,11 +53,12 @@ def embed(tiles: Tiles, affinity: Affinity, wish: Wish) -> tuple[Spectrum, Array
 
     roots = xp.sqrt(masses)
     solver = Solver(tiles, affinity.laplacian(degrees, roots), roots, wish.tolerance, wish.seed)
-    eigen, vectors = solver.lowest(levels[groups] * roots[:, None], wish.n_vectors - n_known)
+    wanted, n_isolated = wish.n_vectors - n_known, tiles.count(degrees == 0) if n_known > 1 else 0
+    eigen, vectors = solver.lowest(levels[groups] * roots[:, None], wanted, n_isolated)
     del solver
     vectors = vectors / roots[:, None]
-    _mend(tiles, affinity, vectors, eigen, masses, masses < FAINT * highest)
-    values, residuals = (np.append(zeros, to_host(own).clip(0)) for own in eigen[:2])
+    residuals = np.append(zeros, mend(tiles, affinity, vectors, eigen, masses, highest))
+    values = np.append(zeros, to_host(eigen.values).clip(0))
     spectrum = Spectrum(values, residuals, n_components, eigen.n_iter, eigen.is_converged)
     return spectrum, xp.hstack([levels[groups], _signed(tiles, vectors)]), groups
 
@@ -76,20 +75,6 @@ def _known_levels(tiles: Tiles, groups: Array, masses: Array, count: int) -> Arr
     levels = (np.outer(mirror, mirror) / mirror[0] - np.eye(count)) / volumes[:, None] ** 0.5
     levels[:, 0] = volumes.sum() ** -0.5
     return backend.asarray(levels * _signs(levels.max(axis=0), levels.min(axis=0)))
-
-
-def _mend(
-    tiles: Tiles, affinity: Affinity, vectors: Array, eigen: Eigen, masses: Array, is_faint: Array
-) -> None:
-    """Give faint rows the values that the eigenvalue equation has for them."""
-    xp, values = tiles.backend.xp, to_host(eigen.values)
-    count = int((values < 0.5).sum())
-    if not count or not tiles.peers.fold(lambda: bool(is_faint.any()), or_):
-        return
-    divisors = masses[is_faint][:, None] * xp.asarray(1 - values[:count])
-    for _ in range(MENDING_SWEEPS):
-        sums = affinity.times(xp.pad(vectors[:, :count], ((0, 0), (0, -count % COLUMN_STEP))))
-        vectors[xp.flatnonzero(is_faint), :count] = sums[is_faint][:, :count] / divisors
 
 
 def _signed(tiles: Tiles, vectors: Array) -> Array:

@@ -59,11 +59,13 @@ class Solver:
         self._tiles, self._laplacian, self._roots = tiles, laplacian, roots
         self._backend, self._tolerance, self._seed = tiles.backend, tolerance, seed
 
-    def lowest(self, known: Array, wanted: int) -> tuple[Eigen, Array]:
+    def lowest(self, known: Array, wanted: int, n_isolated: int = 0) -> tuple[Eigen, Array]:
         """Orthonormal vectors that are also orthogonal to the known ones."""
         xp, columns = self._backend.xp, columns_for(known.shape[1], wanted)
         basis = xp.zeros((len(known), columns.width))
         basis[:, : known.shape[1]] = known
+        # Each linked row adds 1 to the trace, which is the sum of the unknown eigenvalues.
+        mean = (self._tiles.total - n_isolated) / (self._tiles.total - known.shape[1])
         del known
 
         def start() -> Eigen:
@@ -72,13 +74,16 @@ class Solver:
                 basis[tile, columns.kept] = uniform(rows[tile], numbers, self._seed, START) - 0.5
             return Eigen()
 
-        step, shelves = partial(self._round, basis, columns, wanted), [self._tiles.shelf(basis)]
-        eigen = self._tiles.table.iterate(Eigen, start, step, shelves=shelves)
+        step = partial(self._round, basis, columns, wanted, mean)
+        eigen = self._tiles.table.iterate(Eigen, start, step, shelves=[self._tiles.shelf(basis)])
         return eigen, basis[:, columns.vectors][:, :wanted]
 
-    def _round(self, basis: Array, columns: Columns, wanted: int, eigen: Eigen) -> Eigen:
+    def _round(
+        self, basis: Array, columns: Columns, wanted: int, mean: float, eigen: Eigen
+    ) -> Eigen:
         values, residuals, lengths = self._improve(basis, columns)
-        is_open = lengths[:wanted] > self._allowed(values, lengths, wanted)
+        beyond = values[wanted] - lengths[wanted]
+        is_open = lengths[:wanted] > self._allowed(values[:wanted], beyond, mean)
         n_iter, is_converged = eigen.n_iter + 1, not is_open.any()
         stage = f"eigenvectors, {wanted - is_open.sum():,} of {wanted:,} found"
         report(Advanced(stage, n_iter, measure=("residual", float(lengths[:wanted].max()))))
@@ -110,10 +115,11 @@ class Solver:
 
         return values, residuals, tiles.sum(advance) ** 0.5
 
-    def _allowed(self, values: np.ndarray, lengths: np.ndarray, wanted: int) -> np.ndarray:
+    def _allowed(self, values: np.ndarray, beyond: float, mean: float) -> np.ndarray:
         """A residual over the gap bounds the sine of a vector's angle to the wanted subspace."""
-        own, beyond = values[:wanted], values[wanted] - lengths[wanted]
-        return np.maximum(self._tolerance * np.maximum(beyond - own, LEAST_GAP * own), ROUNDING)
+        # A wide kernel has all its eigenvalues so near their mean that any vector would pass.
+        least_gaps = LEAST_GAP * np.minimum(values, mean - values[0])
+        return np.maximum(self._tolerance * np.maximum(beyond - values, least_gaps), ROUNDING)
 
     def _corrected(self, residuals: Array, values: np.ndarray, settled: Array) -> Array:
         if values[-1] >= self._laplacian.easy_cut:

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from sklearn import manifold
+from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.neighbors import kneighbors_graph
@@ -83,6 +84,28 @@ def test_rows_that_are_barely_linked_lie_with_their_neighbours(backend):
     X = np.concatenate([np.linspace(0, 20, 400), [-5, -12, 26]])[:, None]
     line = SpectralEmbedding(1, affinity="rbf", gamma=1).fit_transform(X).ravel()
     assert_allclose(line[400:], line[[0, 0, 399]], rtol=0.06)
+
+
+@pytest.mark.parametrize(
+    ("gamma", "outliers"),
+    [(0.1, [30]), (1, [-12, 9]), (1, [9, 15, 21, 28])],
+    ids=["high eigenvalues", "lone rows", "a chain"],
+)
+def test_outliers_obey_the_eigenvalue_equation(backend, gamma, outliers):
+    X = np.concatenate([gaussian(150, 3, float), np.outer(outliers, [1, 0, 0])])
+    model = SpectralEmbedding(3, affinity="rbf", gamma=gamma).fit(X)
+    weights, found = rbf_kernel(X, gamma=gamma) - np.eye(len(X)), model.embedding_
+    means = weights @ found / weights.sum(axis=1, keepdims=True)
+    errors = (means - found * (1 - model.eigenvalues_))[150:]
+    assert (abs(errors).max(axis=1) < 1e-5 * abs(found[150:]).max(axis=1)).all()
+    check_spectrum(model, weights)
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1e-4])
+def test_a_kernel_far_wider_than_the_rows_gives_their_principal_axes(backend, scale):
+    X = gaussian(200, 3, float) * [1, 0.6, 0.2]
+    found = SpectralEmbedding(affinity="rbf").fit_transform(X * scale)
+    assert abs(np.corrcoef(found.T, PCA(2).fit_transform(X).T).diagonal(2)).min() > 0.9999
 
 
 def test_more_nearly_separate_blobs_than_the_block_has_vectors(backend):

@@ -30,13 +30,17 @@ SMALL = {
     "distgpu.kmeans.seeding.MIN_SAMPLE": 200,
 }
 LINE = np.random.default_rng(0).uniform(0, [30, 1], (600, 2))
+LINE[[0, 1, 599], 1] = 6, 11, -9  # barely linked, and none on the second worker
 CASES = {
     "thin": ({"eigen_tol": 0.1}, thin_shape("rings", 1000)[0]),
     "rbf": ({"affinity": "rbf", "assign_labels": "cluster_qr", "eigen_tol": 0.1}, LINE),
     "square": ({"affinity": "precomputed"}, np.triu(abs(gaussian(600, 600)) ** 8)),
     "sparse": (
         {"affinity": "precomputed"},
-        sparse.block_diag([cycle(3), cycle(9), sparse.kronsum(cycle(20), cycle(30))]),
+        # Each of the last 300 rows joins an earlier one, so a worker has no coarse rows.
+        sparse.block_diag(
+            [cycle(3), cycle(9), sparse.kronsum(sparse.kronsum(cycle(15), cycle(20)), 3 * cycle(2))]
+        ),
     ),
 }
 
@@ -117,6 +121,7 @@ def test_the_peak_is_within_the_plan(small, case):
         "thin": (SpectralEmbedding(3, n_neighbors=30), graph_of(thin_shape("moons", 3000)[0], 29)),
         "rbf": (SpectralEmbedding(affinity="rbf"), LINE),
     }[case]
+    model.set_params(eigen_tol=0.3)  # later rounds take no more
     with dask.config.set({"distgpu.backend": "cpu"}):
         least = preview(model.fit(X).jobs_for_fit(X)[0])["this process"][1].least_bytes
         tracemalloc.start()
