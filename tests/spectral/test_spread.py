@@ -121,7 +121,7 @@ def test_the_peak_is_within_the_plan(small, case):
         "thin": (SpectralEmbedding(3, n_neighbors=30), graph_of(thin_shape("moons", 3000)[0], 29)),
         "rbf": (SpectralEmbedding(affinity="rbf"), LINE),
     }[case]
-    model.set_params(eigen_tol=0.3)  # later rounds take no more
+    model.set_params(eigen_tol=0.03 if case == "wide" else 0.3)  # later rounds take no more
     with dask.config.set({"distgpu.backend": "cpu"}):
         least = preview(model.fit(X).jobs_for_fit(X)[0])["this process"][1].least_bytes
         tracemalloc.start()
