@@ -35,7 +35,7 @@ class Search(NamedTuple):
         first_id: int = 0,
         limits: Array | None = None,
     ) -> Neighbours:
-        """`limits` are for a k of 1: each query meets so many rows, or with 0 costs infinity."""
+        """With `limits`, each query meets so many of the first rows. Any others cost infinity."""
         metric = self.measure if isinstance(self.measure, Metric) else EUCLIDEAN
         x = backend.prepare(queries, metric, self.precision)
         length = backend.tile_length(rows.shape[1], self.precision, self.room)
@@ -46,15 +46,17 @@ class Search(NamedTuple):
         def in_tile(start: int) -> Neighbours:
             y = backend.prepare(rows[start : start + length], metric, self.precision)
             k = min(self.k, len(y.values))
+            own = None if limits is None else limits - start
             if isinstance(self.measure, Terms):
-                costs, ids = self._summed(backend, x, y, k)
-            elif limits is None:
+                costs, ids = self._summed(backend, x, y, k, own)
+            elif own is None:
                 costs, ids = self._screened(backend, x, y, k, None)
             else:
-                costs, ids = self._screened(
-                    backend, x, y, k, (limits - start).clip(1, len(y.values))
-                )
-                costs = backend.xp.where(limits[:, None] > start, costs, math.inf)
+                costs, ids = self._screened(backend, x, y, k, own.clip(k, len(y.values)))
+                costs = backend.xp.where(ids < own[:, None], costs, math.inf)
+                if k > 1:
+                    costs, columns = backend.least(costs, k)
+                    ids = backend.xp.take_along_axis(ids, columns, 1)
             return Neighbours(costs, ids + first if (first := first_id + start) else ids)
 
         return reduce(partial(self.merge, backend), map(in_tile, range(0, len(rows), length)))
@@ -87,12 +89,17 @@ class Search(NamedTuple):
             return search(x, y, limits)
         return without_copies(backend, search, x, y, k, limits)
 
-    def _summed(self, backend: Backend, x: Rows, y: Rows, k: int) -> Neighbours:
+    def _summed(
+        self, backend: Backend, x: Rows, y: Rows, k: int, limits: Array | None
+    ) -> Neighbours:
         assert isinstance(self.measure, Terms)
         step, parts = max(1, self._entries // len(y.values)), []
         for start in range(0, len(x.values), step):
             pulse.get()()
             costs = backend.sum_terms(x.take(slice(start, start + step)), y, self.measure)
+            if limits is not None:
+                is_past = backend.xp.arange(len(y.values)) >= limits[start : start + step, None]
+                backend.xp.copyto(costs, math.inf, where=is_past)
             parts.append(backend.least(costs, k))
         return Neighbours.stacked(backend.xp, parts)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from distgpu.backend.metrics import EUCLIDEAN, Distance, Finish, Metric, View
+from distgpu.backend.metrics import EUCLIDEAN, Distance, Finish, Metric, Terms, View
 from distgpu.backend.precision import Precision, precision_for
-from distgpu.backend.protocol import Array
+from distgpu.backend.protocol import Array, Backend
 from distgpu.distances import views
 from distgpu.distances.choices import distance_for, gram_kernel_for
 from distgpu.distances.sparse import sparse_matrix
@@ -174,13 +174,25 @@ def _against(
 def _compare(
     distance: Distance, finish: Finish | None, origin: Origin, block: Block, others: Array
 ) -> tuple[Array]:
-    backend, precision, measure = block.backend, block.rows.precision, distance.measure
+    backend, precision = block.backend, block.rows.precision
     values = views.viewed(backend, block.rows.values, distance, precision, block.origin)
-    metric = measure if isinstance(measure, Metric) else EUCLIDEAN
     with origin.naming(backend, others):
-        x = backend.prepare(values, metric, precision)
-        y = x if others is values else backend.prepare(others, metric, precision)
-        if isinstance(measure, Metric):
-            return (backend.pairwise(x, y, measure, finish),)
-        views.require_summable(backend, values, others)
-        return (backend.sum_terms(x, y, measure),)
+        return (compared(backend, values, others, distance.measure, precision, finish),)
+
+
+def compared(
+    backend: Backend,
+    values: Array,
+    others: Array,
+    measure: Metric | Terms,
+    precision: Precision,
+    finish: Finish | None = None,
+) -> Array:
+    """The matrix of two sides that are given as their metric views them."""
+    metric = measure if isinstance(measure, Metric) else EUCLIDEAN
+    x = backend.prepare(values, metric, precision)
+    y = x if others is values else backend.prepare(others, metric, precision)
+    if isinstance(measure, Metric):
+        return backend.pairwise(x, y, measure, finish)
+    views.require_summable(backend, values, others)
+    return backend.sum_terms(x, y, measure)
