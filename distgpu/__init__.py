@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from distgpu.distances.knn import knn
     from distgpu.distances.nearest import nearest
     from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
+    from distgpu.hdbscan.estimator import HDBSCAN
     from distgpu.index.graph.estimator import GraphIndex
     from distgpu.index.ivf.estimators import IVFPQ, IVFFlat
     from distgpu.kmeans.estimator import KMeans
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from distgpu.workflow import run
 
 __all__ = [
+    "HDBSCAN",
     "IVFPQ",
     "Dataset",
     "Duplicates",
@@ -46,6 +48,7 @@ _MODULES = {
     "Duplicates": "neighbors.duplicates",
     "Graph": "neighbors.graph",
     "GraphIndex": "index.graph.estimator",
+    "HDBSCAN": "hdbscan.estimator",
     "IVFFlat": "index.ivf.estimators",
     "IVFPQ": "index.ivf.estimators",
     "KMeans": "kmeans.estimator",

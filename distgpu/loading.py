@@ -5,6 +5,7 @@ from typing import Any
 
 from distgpu.formats.manifest import ROOT
 from distgpu.formats.saved import SavedResult, read_result
+from distgpu.hdbscan.estimator import HDBSCAN
 from distgpu.index.graph.estimator import GraphIndex
 from distgpu.index.ivf.estimators import IVFPQ, IVFFlat
 from distgpu.kmeans.estimator import KMeans
@@ -13,7 +14,7 @@ from distgpu.neighbors.graph import Graph
 from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
 
 _KINDS: tuple[Any, ...] = KMeans, Graph, Duplicates, IVFFlat, IVFPQ, GraphIndex
-_KINDS += SpectralClustering, SpectralEmbedding
+_KINDS += HDBSCAN, SpectralClustering, SpectralEmbedding
 _READERS = {kind.saved_kind: kind.from_saved for kind in _KINDS}
 
 

@@ -81,7 +81,10 @@ class FitToGraph(Fit):
         return Operation.check(self, {**step, "data": graph} if graph else step, scope)
 
     def promise(self, arguments: Arguments, target: Location) -> Promise:
-        return promised(target, self.per_row, per_row_shapes(self.jobs(arguments)[-1]))
+        promise = promised(target, self.per_row, per_row_shapes(self.jobs(arguments)[-1]))
+        if not hasattr(model := self._construct(arguments), "as_if_fitted"):
+            return promise
+        return promise._replace(model=model.as_if_fitted(arguments["data"]))
 
     def jobs(self, arguments: Arguments) -> Sequence[Job]:
         return self._construct(arguments).jobs_for_fit(arguments["data"])

@@ -4,6 +4,7 @@ import numpy as np
 
 from distgpu.distances.knn import knn
 from distgpu.distances.pairwise import pairwise_distances, pairwise_kernels
+from distgpu.hdbscan.estimator import HDBSCAN
 from distgpu.index.graph.estimator import GraphIndex
 from distgpu.index.ivf.estimators import IVFPQ, IVFFlat
 from distgpu.kmeans.estimator import KMeans
@@ -63,6 +64,15 @@ def _spectral_figures(model: Spectral) -> dict[str, str]:
     }
 
 
+def _hdbscan_figures(model: HDBSCAN) -> dict[str, str]:
+    n_rows, count = len(model.labels_), model.n_clusters_
+    return {
+        "rows": f"{n_rows:,}, in {count:,} cluster{'s' * (count != 1)}",
+        "noise": f"{int((model.labels_ < 0).sum()):,}",
+        "tree": f"{n_rows - 1:,} edges, of which {model.n_unproven_edges_:,} are unproven",
+    }
+
+
 OPERATIONS: dict[str, Operation] = {
     "kmeans": Fit(
         KMeans,
@@ -95,6 +105,7 @@ OPERATIONS: dict[str, Operation] = {
     "spectral_clustering": FitToGraph(
         SpectralClustering, ["embedding", "labels"], _spectral_figures
     ),
+    "hdbscan": FitToGraph(HDBSCAN, ["labels", "probabilities", "outlier_scores"], _hdbscan_figures),
     "ivf_pq": BuildIndex(IVFPQ),
     "ivf_flat": BuildIndex(IVFFlat),
     "graph_index": BuildIndex(GraphIndex),

@@ -12,6 +12,7 @@ from scipy import sparse
 
 import distgpu
 from benchmarks.benchdata import embeddings
+from distgpu.backend.density import Edges, density_of
 from distgpu.backend.links import Links
 from distgpu.backend.lists import MEMBERS, Lists, Standing
 from distgpu.backend.metrics import DISTANCES, EUCLIDEAN, Terms
@@ -118,6 +119,12 @@ def spectral_workload():
     get_backend("gpu").spmm(matrix, x, x, x, x[0])
 
 
+def hdbscan_workload():
+    density, ones = density_of(get_backend("gpu")), np.ones((1, 1), np.float32)
+    density.lightest_edges(Edges(np.zeros((1, 1), np.int32), ones), np.zeros(1, np.int32), 1)
+    density.least_in_runs(ones, np.arange(2))
+
+
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_float32_kernels(architecture, monkeypatch):
     with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
@@ -126,6 +133,7 @@ def test_float32_kernels(architecture, monkeypatch):
         graph_index_workload()
         index_workload()
         spectral_workload()
+        hdbscan_workload()
         matrix_workload(everything=architecture == 90)
     get_backend.cache_clear()
     reports = audit(architecture, launches)

@@ -2,6 +2,7 @@
 
 import numpy as xp
 
+from distgpu.backend.cpu import density
 from distgpu.backend.cpu.accumulate import accumulate, count_labels, divide, extent, list_moves
 from distgpu.backend.cpu.beam_search import beam_search
 from distgpu.backend.cpu.device import (
@@ -41,6 +42,7 @@ __all__ = [
     "asarray",
     "beam_search",
     "count_labels",
+    "density",
     "device_id",
     "device_name",
     "digest",

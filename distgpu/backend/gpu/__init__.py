@@ -3,6 +3,7 @@
 import cupy as xp
 from cupy import matmul
 
+from distgpu.backend.gpu import density
 from distgpu.backend.gpu.accumulate import accumulate
 from distgpu.backend.gpu.beam_search import beam_search
 from distgpu.backend.gpu.device import (
@@ -49,6 +50,7 @@ __all__ = [
     "beam_search",
     "check_device",
     "count_labels",
+    "density",
     "device_id",
     "device_name",
     "digest",

@@ -1,0 +1,62 @@
+"""Workers, memory limits and failures change no bit of HDBSCAN's results."""
+
+import tracemalloc
+
+import dask.array as da
+import dask.config
+import numpy as np
+import pytest
+
+import distgpu
+from distgpu import HDBSCAN
+from distgpu.hdbscan.bridges import Bridges
+from distgpu.runtime import progress
+from distgpu.runtime.jobs import preview
+from tests.faults.jobs import Events
+from tests.hdbscan.helpers import outcome, patches
+from tests.oracles import assert_same_arrays
+from tests.shelved_jobs import limited
+
+X = patches(900, 3).round(1).astype(np.float32)
+
+
+def test_several_workers_give_the_same(request, monkeypatch):
+    graph, events = distgpu.knn_graph(X, 8), Events()
+    model, from_graph = HDBSCAN().fit(X), outcome(HDBSCAN().fit(graph))
+    expected = [*outcome(model), model.predict(X + 0.1)]
+    request.getfixturevalue("client")
+    monkeypatch.setattr("distgpu.runtime.placement._sending_seconds", lambda job: 0)
+    with progress.listening(events.append):
+        model.fit(rows := da.from_array(X, (500, -1)))
+    assert_same_arrays([*outcome(model), np.asarray(model.predict(rows + 0.1))], expected)
+    assert events.worker_counts[0] == 3
+    graph.indices, graph.distances = da.from_array(graph.indices), da.from_array(graph.distances)
+    assert_same_arrays(outcome(HDBSCAN().fit(graph)), from_graph)
+
+
+def test_a_failed_fit_resumes_from_its_checkpoint(backend, monkeypatch, tmp_path):
+    model, expected = HDBSCAN(checkpoint=tmp_path), outcome(HDBSCAN().fit(X))
+    with monkeypatch.context() as patch, dask.config.set({"distgpu.snapshot-share": 1e12}):
+        patch.setattr(Bridges, "find", None)
+        with pytest.raises(TypeError):
+            model.fit(X)
+    monkeypatch.setattr("distgpu.hdbscan.jobs.Builder", None)
+    assert_same_arrays(outcome(model.fit(X)), expected)
+
+
+@pytest.mark.parametrize("is_graph", [False, True])
+def test_the_least_memory_is_enough_and_less_is_refused(is_graph):
+    with dask.config.set({"distgpu.backend": "cpu"}):
+        data = distgpu.knn_graph(X, 30) if is_graph else X
+        expected = outcome(model := HDBSCAN().fit(data))
+        least = preview(model.jobs_for_fit(data)[0])["this process"][1].least_bytes
+        tracemalloc.start()
+        try:
+            with limited(least):
+                model.fit(data)
+            assert tracemalloc.get_traced_memory()[1] <= least
+        finally:
+            tracemalloc.stop()
+        assert_same_arrays(outcome(model), expected)
+        with limited(least // 2), pytest.raises(MemoryError):
+            model.fit(data)
