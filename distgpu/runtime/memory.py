@@ -201,11 +201,14 @@ def _shelved_plan(
     tier, scratch, host = Tier.DEVICE, shelving.ample_bytes, 0
     kept, borrows = _shelf_bytes(demand, shelving, n_rows, on_gpu, tier)
     if shelving.stays:
+        kept += work.model_bytes
         least, where = least + kept, f"for a worker's {n_rows:,} rows, which more workers can share"
         _require(least, limit, _LIMIT, work.cause, where)
         _require(least, room.device, _GPU if on_gpu else _HOST, work.cause, where)
     budget = max(least, min(limit, ceiling, room.device - results_there))
-    if not shelving.stays and kept + max(least, min(scratch, budget * SCRATCH_SHARE)) > budget:
+    if shelving.stays:  # Half of what is spare is for a model that turns out larger.
+        scratch = int(min(scratch, shelving.least_bytes + (budget - least) / 2))
+    elif kept + max(least, min(scratch, budget * SCRATCH_SHARE)) > budget:
         tier = Tier.DISK
         kept, borrows = _shelf_bytes(demand, shelving, n_rows, on_gpu, tier)
 
@@ -240,7 +243,7 @@ def _shelved_plan(
         device_bytes=kept_there + max(plan.device_bytes, scratch + beside),
         host_bytes=plan.host_bytes + host,
         least_bytes=least,
-        spare_bytes=0,
+        spare_bytes=(budget - kept - scratch - beside) if shelving.stays else 0,
         tier=tier,
         scratch_bytes=scratch,
         shelf_bytes=kept,

@@ -48,6 +48,12 @@ class Spread:
         for arrived, *rest in self.table.shelves.exchange(self.shelf(rows), rows, *fields):
             yield arrived - self.own.start if self.own.start else arrived, *rest
 
+    def arrivals(self, rows: Array) -> int:
+        """How many records `send` would bring this worker."""
+        xp, ends = self.backend.xp, self._edges[1:].tolist()
+        before = to_host(xp.stack([(rows < end).sum() for end in ends]))
+        return sum(self.peers.exchange(np.diff(before, prepend=0).tolist()))
+
     def count(self, chosen: Array) -> int:
         return self.peers.fold(lambda: int(chosen.sum()), add)
 

@@ -21,11 +21,9 @@ from distgpu.spectral.labels import Sample, draw_sample
 from distgpu.spectral.matrix import GATHERED_COPIES
 from distgpu.spectral.multilevel import band_values
 from distgpu.spectral.solver import columns_for
-from distgpu.spectral.sources import Source
+from distgpu.spectral.sources import KEPT_BYTES, SORTING_BYTES, Source
 
 TILES, TILE_ROWS = 16, (1 << 10, 1 << 16)
-KEPT_BYTES, SORTING_BYTES = 48, 80
-"""For each entry: in the graph and its coarser levels, and while one of those is made."""
 BAND_BYTES, SQUARE_BYTES, SMALL_COPIES = 96, 64, 32
 USUAL_ROUNDS, USUAL_PRODUCTS = 20, 200
 

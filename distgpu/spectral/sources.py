@@ -18,6 +18,8 @@ from distgpu.spectral.dense import DenseAffinity, given_squares, kept_entries, r
 from distgpu.spectral.matrix import symmetrised
 
 NEGATIVE = "a negative affinity"
+KEPT_BYTES, SORTING_BYTES = 48, 80
+"""For each entry: in the graph and its coarser levels, and while one of those is made."""
 
 
 class Source(NamedTuple):
@@ -70,8 +72,9 @@ def _listed(tiles: Tiles, seed: int) -> Affinity:
     xp, total = tiles.backend.xp, tiles.total
     ids = _read(tiles, lambda ids: (ids < 0) | (ids >= total), "a neighbour that is no row")
     rows = xp.repeat(tiles.numbers(), ids.shape[1])
-    links = rows, ids.ravel().astype(np.int64), xp.ones(len(rows))
-    return SparseAffinity(symmetrised(tiles, *links))
+    columns = ids.ravel().astype(np.int64)
+    _require_room(tiles, columns, ids.shape[1])
+    return SparseAffinity(symmetrised(tiles, rows, columns, xp.ones(len(rows))))
 
 
 def _sparse(matrix: SparseInput, tiles: Tiles, seed: int) -> Affinity:
@@ -84,8 +87,17 @@ def _sparse(matrix: SparseInput, tiles: Tiles, seed: int) -> Affinity:
 
     tiles.peers.fold(load, lambda *_: None)
     rows = loaded.pop()
+    _require_room(tiles, rows.columns, matrix.offsets[-1] / tiles.total)
     own = rows.owners.astype(np.int64) + tiles.own.start
     return SparseAffinity(symmetrised(tiles, own, rows.columns, rows.values))
+
+
+def _require_room(tiles: Tiles, columns: Array, mean_links: float) -> None:
+    """The plan gives each row the mean. A worker with hubs or long rows may need a new one."""
+    if tiles.peers.size > 1:
+        excess = len(columns) + tiles.arrivals(columns) - 2 * mean_links * len(tiles.own)
+        size, cause = int(excess * (KEPT_BYTES + SORTING_BYTES)), "Some rows have very many links. "
+        tiles.table.require(tiles.table.work._replace(model_bytes=size, cause=cause))
 
 
 def _radial(gamma: float, tiles: Tiles, seed: int) -> Affinity:

@@ -86,6 +86,15 @@ def test_several_workers_give_the_same(fleet, small, monkeypatch, case):
     assert events.worker_counts[0] >= 3
 
 
+def test_a_worker_with_the_hubs_asks_for_more_room(fleet, small):
+    graph, model = lazy(graph_of(gaussian(2048), 30)), SpectralEmbedding(n_neighbors=31)
+    graph.indices = graph.indices % 256
+    with Client(fleet.address), dask.config.set(SETTINGS):
+        least = max(plan.least_bytes for _, plan in preview(model.jobs_for_fit(graph)[0]).values())
+        with limited(least * 1.05), pytest.raises(MemoryError, match="rows have very many links"):
+            model.fit(graph)
+
+
 def test_four_workers_hold_what_none_could_and_one_may_die(fleet, small, tmp_path):
     graph, model = graph_of(gaussian(8192, 5), 9), SpectralClustering(4, n_init=1, eigen_tol=0.1)
     expected, events = outcome(model.fit(graph)), Events()
