@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from distgpu.neighbors.graph import Graph, knn_graph
     from distgpu.runtime.dataset import Dataset, open
     from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
+    from distgpu.umap.estimator import UMAP
     from distgpu.workflow import run
 
 __all__ = [
     "HDBSCAN",
     "IVFPQ",
+    "UMAP",
     "Dataset",
     "Duplicates",
     "Graph",
@@ -54,6 +56,7 @@ _MODULES = {
     "KMeans": "kmeans.estimator",
     "SpectralClustering": "spectral.estimators",
     "SpectralEmbedding": "spectral.estimators",
+    "UMAP": "umap.estimator",
     "find_duplicates": "neighbors.duplicates",
     "knn": "distances.knn",
     "knn_graph": "neighbors.graph",

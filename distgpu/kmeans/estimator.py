@@ -129,11 +129,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Fi
 
     def transform(self, X: Any) -> Any:
         """Each row's distance to each centre. For lazy input, a lazy Dask array."""
-        rows, centres = self._fitted_input(X), self.cluster_centers_
-        precision = precision_for(rows.dtype, centres.dtype)
-        matrix = np.dtype((precision.dtype, (len(centres),)))
-        work = mapping_work(centres, precision.dtype, (matrix,))
-        return map_rows_lazily(Job(rows, self._metric, precision, work), _to_centres, centres)[0]
+        return map_rows_lazily(self.job_for_transform(X), _to_centres, self.cluster_centers_)[0]
 
     def score(self, X: Any, y: None = None, sample_weight: Any = None) -> float:
         """The inertia of `X` under these centres, negated so that higher is better."""
@@ -214,6 +210,12 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Fi
     def job_for_predict(self, X: Any) -> Job:
         """What `predict` would run, for a memory plan."""
         return labelling_job(self._fitted_input(X), None, self._metric, self.cluster_centers_)
+
+    def job_for_transform(self, X: Any) -> Job:
+        rows, centres = self._fitted_input(X), self.cluster_centers_
+        precision = precision_for(rows.dtype, centres.dtype)
+        matrix = np.dtype((precision.dtype, (len(centres),)))
+        return Job(rows, self._metric, precision, mapping_work(centres, precision.dtype, (matrix,)))
 
     def as_if_fitted(self, X: Any) -> Self:
         """A model of the shapes and types that `fit` would give, in zeros that take no memory."""

@@ -72,9 +72,10 @@ class Tiles(Spread):
     So what is computed tile by tile has the same shapes, and with them the same bits.
     """
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, count: int | None = None) -> None:
+        """A job on one device may ask for another number of rows."""
         assert table.work.shelving
-        super().__init__(table, len(table.shelves.own))
+        super().__init__(table, count or len(table.shelves.own))
         self.step = table.work.shelving.row_step
 
     def __iter__(self) -> Iterator[slice]:

@@ -5,7 +5,7 @@ import numpy as np
 from distgpu.backend.protocol import Array
 from distgpu.neighbors.descent import hashed
 
-START, STRENGTH, THINNING, SAMPLE = range(4)
+START, STRENGTH, THINNING, SAMPLE, JITTER = range(5)
 
 
 def uniform(first: Array, second: Array, seed: int, purpose: int) -> Array:

@@ -54,8 +54,15 @@ class Solver:
     """All the workers call it together."""
 
     def __init__(
-        self, tiles: Tiles, laplacian: Laplacian, roots: Array, tolerance: float, seed: int
+        self,
+        tiles: Tiles,
+        laplacian: Laplacian,
+        roots: Array,
+        tolerance: float,
+        seed: int,
+        most_rounds: int | None = None,
     ) -> None:
+        self._most_rounds = most_rounds or MOST_ROUNDS
         self._tiles, self._laplacian, self._roots = tiles, laplacian, roots
         self._backend, self._tolerance, self._seed = tiles.backend, tolerance, seed
 
@@ -87,7 +94,7 @@ class Solver:
         n_iter, is_converged = eigen.n_iter + 1, not is_open.any()
         stage = f"eigenvectors, {wanted - is_open.sum():,} of {wanted:,} found"
         report(Advanced(stage, n_iter, measure=("residual", float(lengths[:wanted].max()))))
-        if not (done := is_converged or n_iter == MOST_ROUNDS):
+        if not (done := is_converged or n_iter == self._most_rounds):
             first = int(is_open.argmax()) // COLUMN_STEP * COLUMN_STEP
             scales = self._backend.asarray(1 / np.maximum(lengths[first:], ROUNDING))
             residuals, corrections = residuals[:, first:] * scales, basis[:, columns.corrections]

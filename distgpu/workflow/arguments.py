@@ -25,6 +25,7 @@ ARRAY_DIMENSIONS = {
     "queries": 2,
     "source": 2,
     "sample_weight": 1,
+    "y": 1,
     "ids": 1,
     "allow": 1,
 }

@@ -87,7 +87,7 @@ class FitToGraph(Fit):
         return promise._replace(model=model.as_if_fitted(arguments["data"]))
 
     def jobs(self, arguments: Arguments) -> Sequence[Job]:
-        return self._construct(arguments).jobs_for_fit(arguments["data"])
+        return call_with(self._construct(arguments).jobs_for_fit, arguments, self._own)
 
 
 class Apply(Operation):
@@ -105,7 +105,8 @@ class Apply(Operation):
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
         arguments = super().check(step, scope)
         model = require_method(arguments["model"], self._method)
-        require_width(arguments, "data", model.n_features_in_)
+        if hasattr(model, "n_features_in_"):  # One that was fitted to a graph refuses by itself.
+            require_width(arguments, "data", model.n_features_in_)
         return arguments
 
     def promise(self, arguments: Arguments, target: Location) -> Promise:

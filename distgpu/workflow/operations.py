@@ -13,6 +13,8 @@ from distgpu.neighbors.duplicates import Duplicates, duplicates_request, find_du
 from distgpu.neighbors.graph import Graph, graph_request, knn_graph
 from distgpu.spectral.base import Spectral
 from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
+from distgpu.umap.estimator import UMAP
+from distgpu.umap.parameters import STARTS
 from distgpu.workflow.function_steps import Build, Compute
 from distgpu.workflow.id_steps import IdsOf
 from distgpu.workflow.index_steps import Add, BuildIndex, Evaluate, Search
@@ -73,6 +75,14 @@ def _hdbscan_figures(model: HDBSCAN) -> dict[str, str]:
     }
 
 
+def _umap_figures(model: UMAP) -> dict[str, str]:
+    (n_rows, width), k = model.embedding_.shape, model.knn_indices_.shape[1]
+    return {
+        "rows": f"{n_rows:,}, in {width:,} dimension{'s' * (width != 1)}",
+        "neighbours": f"{k + 1:,} by {model.graph_metric_}",
+    }
+
+
 OPERATIONS: dict[str, Operation] = {
     "kmeans": Fit(
         KMeans,
@@ -106,6 +116,8 @@ OPERATIONS: dict[str, Operation] = {
         SpectralClustering, ["embedding", "labels"], _spectral_figures
     ),
     "hdbscan": FitToGraph(HDBSCAN, ["labels", "probabilities", "outlier_scores"], _hdbscan_figures),
+    "umap": FitToGraph(UMAP, ["embedding"], _umap_figures, words={"init": STARTS}),
+    "transform": Apply(UMAP, "transform", array="embedding"),
     "ivf_pq": BuildIndex(IVFPQ),
     "ivf_flat": BuildIndex(IVFFlat),
     "graph_index": BuildIndex(GraphIndex),

@@ -20,6 +20,7 @@ from distgpu.backend.precision import FLOAT32
 from distgpu.backend.protocol import Csr, Rows
 from distgpu.backend.select import count_gpus, get_backend
 from distgpu.backend.selection import Neighbours
+from distgpu.backend.umap import Pulls, umap_operations
 from tests.gpu.audit import audit, name_of
 from tests.gpu.standin import import_backend, interpreting, with_savings
 
@@ -125,6 +126,13 @@ def hdbscan_workload():
     density.least_in_runs(ones, np.arange(2))
 
 
+def umap_workload():
+    operations, x = umap_operations(get_backend("gpu")), np.ones((1, 5), np.float32)
+    operations.bandwidths(x[:, :2].copy())
+    pulls = Pulls(np.arange(2), np.zeros(1, np.int32), x[0], x[0], np.zeros(1, np.uint32), 1)
+    operations.epoch(x, x, pulls, x[0], 5, 1)
+
+
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_float32_kernels(architecture, monkeypatch):
     with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
@@ -134,6 +142,7 @@ def test_float32_kernels(architecture, monkeypatch):
         index_workload()
         spectral_workload()
         hdbscan_workload()
+        umap_workload()
         matrix_workload(everything=architecture == 90)
     get_backend.cache_clear()
     reports = audit(architecture, launches)

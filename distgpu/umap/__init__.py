@@ -1,0 +1,1 @@
+"""UMAP: a fuzzy graph of the rows, and a layout of that."""
