@@ -12,6 +12,7 @@ from sklearn.base import clone
 from sklearn.datasets import load_digits
 from sklearn.manifold import trustworthiness
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import distgpu
 from benchmarks.benchdata import blobs
@@ -134,3 +135,8 @@ def test_what_a_graph_cannot_do_is_refused():
         UMAP().fit(knn_graph(X, 14, "inner_product"))
     with pytest.raises(ValueError, match="a neighbour that is no row, in row 0"):
         UMAP().fit(Graph(graph.parameters, {}, [graph.distances, graph.indices + 60]))
+
+
+@parametrize_with_checks([UMAP(5, n_epochs=3, init="random")])
+def test_it_is_a_scikit_learn_estimator(estimator, check):
+    check(estimator)

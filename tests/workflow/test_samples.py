@@ -103,6 +103,12 @@ def check_spectral(output):
     assert "coloured by the labels of step clusters" in (output / "report.html").read_text()
 
 
+def check_topics(output):
+    labels = pd.read_parquet(output / "topics.parquet")["labels"]
+    assert adjusted_rand_score(load_digits().target[:200], labels) > 0.7
+    assert "coloured by the labels of step topics" in (output / "report.html").read_text()
+
+
 @pytest.mark.parametrize("sample", sorted(path.stem for path in SAMPLES.glob("*.yaml")))
 def test_every_sample_runs_with_digits_for_its_images(tmp_path, sample):
     """Its results are held to the function above that is named for it, if there is one."""
