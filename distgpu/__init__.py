@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from distgpu.neighbors.graph import Graph, knn_graph
     from distgpu.runtime.dataset import Dataset, open
     from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
+    from distgpu.tsne.estimator import TSNE
     from distgpu.umap.estimator import UMAP
     from distgpu.workflow import run
 
 __all__ = [
     "HDBSCAN",
     "IVFPQ",
+    "TSNE",
     "UMAP",
     "Dataset",
     "Duplicates",
@@ -56,6 +58,7 @@ _MODULES = {
     "KMeans": "kmeans.estimator",
     "SpectralClustering": "spectral.estimators",
     "SpectralEmbedding": "spectral.estimators",
+    "TSNE": "tsne.estimator",
     "UMAP": "umap.estimator",
     "find_duplicates": "neighbors.duplicates",
     "knn": "distances.knn",

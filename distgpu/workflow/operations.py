@@ -13,6 +13,8 @@ from distgpu.neighbors.duplicates import Duplicates, duplicates_request, find_du
 from distgpu.neighbors.graph import Graph, graph_request, knn_graph
 from distgpu.spectral.base import Spectral
 from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
+from distgpu.tsne.estimator import TSNE
+from distgpu.tsne.parameters import STARTS
 from distgpu.umap.estimator import UMAP
 from distgpu.umap.parameters import STARTS
 from distgpu.workflow.function_steps import Build, Compute
@@ -83,6 +85,14 @@ def _umap_figures(model: UMAP) -> dict[str, str]:
     }
 
 
+def _tsne_figures(model: TSNE) -> dict[str, str]:
+    n_rows, width = model.embedding_.shape
+    return {
+        "rows": f"{n_rows:,}, on {width} ax{'i' if width == 1 else 'e'}s",
+        "divergence": f"{model.kl_divergence_:.4g}, after {model.n_iter_ + 1:,} steps",
+    }
+
+
 OPERATIONS: dict[str, Operation] = {
     "kmeans": Fit(
         KMeans,
@@ -118,6 +128,7 @@ OPERATIONS: dict[str, Operation] = {
     "hdbscan": FitToGraph(HDBSCAN, ["labels", "probabilities", "outlier_scores"], _hdbscan_figures),
     "umap": FitToGraph(UMAP, ["embedding"], _umap_figures, words={"init": STARTS}),
     "transform": Apply(UMAP, "transform", array="embedding"),
+    "tsne": FitToGraph(TSNE, ["embedding"], _tsne_figures, words={"init": STARTS}),
     "ivf_pq": BuildIndex(IVFPQ),
     "ivf_flat": BuildIndex(IVFFlat),
     "graph_index": BuildIndex(GraphIndex),

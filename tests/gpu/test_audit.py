@@ -20,7 +20,10 @@ from distgpu.backend.precision import FLOAT32
 from distgpu.backend.protocol import Csr, Rows
 from distgpu.backend.select import count_gpus, get_backend
 from distgpu.backend.selection import Neighbours
+from distgpu.backend.tsne import Motion, Pace
 from distgpu.backend.umap import Pulls, umap_operations
+from distgpu.tsne.mesh import Convolution, mesh_over
+from distgpu.tsne.repulsion import Repulsion
 from tests.gpu.audit import audit, name_of
 from tests.gpu.standin import import_backend, interpreting, with_savings
 
@@ -133,6 +136,15 @@ def umap_workload():
     operations.epoch(x, x, pulls, x[0], 5, 1)
 
 
+def tsne_workload():
+    backend, positions = get_backend("gpu"), np.eye(2, dtype=np.float32)
+    affinities = Csr(np.arange(3), np.int32([1, 0]), np.float32([0.5, 0.5]))
+    attraction = backend.tsne.attract(affinities, positions, np.empty(2, np.float32))
+    Convolution(backend)(positions, mesh_over(0, 1))
+    repulsion = Repulsion(backend, "exact", 0)(positions, 0, 1)
+    backend.tsne.move(Motion(*np.stack([positions] * 3)), attraction, repulsion, Pace(1, 0, 1))
+
+
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_float32_kernels(architecture, monkeypatch):
     with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
@@ -141,6 +153,7 @@ def test_float32_kernels(architecture, monkeypatch):
         graph_index_workload()
         index_workload()
         spectral_workload()
+        tsne_workload()
         hdbscan_workload()
         umap_workload()
         matrix_workload(everything=architecture == 90)

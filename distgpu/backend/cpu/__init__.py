@@ -2,7 +2,7 @@
 
 import numpy as xp
 
-from distgpu.backend.cpu import density, umap
+from distgpu.backend.cpu import density, tsne, umap
 from distgpu.backend.cpu.accumulate import accumulate, count_labels, divide, extent, list_moves
 from distgpu.backend.cpu.beam_search import beam_search
 from distgpu.backend.cpu.device import (
@@ -79,6 +79,7 @@ __all__ = [
     "tile_length",
     "top_k",
     "track",
+    "tsne",
     "umap",
     "upload",
     "xp",

@@ -3,7 +3,7 @@
 import cupy as xp
 from cupy import matmul
 
-from distgpu.backend.gpu import density, umap
+from distgpu.backend.gpu import density, tsne, umap
 from distgpu.backend.gpu.accumulate import accumulate
 from distgpu.backend.gpu.beam_search import beam_search
 from distgpu.backend.gpu.device import (
@@ -87,6 +87,7 @@ __all__ = [
     "tile_length",
     "top_k",
     "track",
+    "tsne",
     "umap",
     "upload",
     "xp",

@@ -1,0 +1,1 @@
+"""t-SNE: a layout in which each row keeps its neighbours."""

@@ -1,0 +1,95 @@
+"""The job that lays a graph out on one device, and its size. Making one reads none of its rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distgpu.backend.metrics import EUCLIDEAN
+from distgpu.backend.precision import power_of_two, precision_for
+from distgpu.backend.protocol import Array
+from distgpu.backend.selection import Neighbours
+from distgpu.runtime.block import Block
+from distgpu.runtime.inputs import Home, Input, Origin, as_input
+from distgpu.runtime.job import Job, Shelving, Work
+from distgpu.runtime.progress import Advanced, report
+from distgpu.runtime.shelves import RowResults
+from distgpu.runtime.spread import Spread
+from distgpu.runtime.table import Table
+from distgpu.tsne.affinities import joint_probabilities
+from distgpu.tsne.descent import Descent, Layout, Schedule
+from distgpu.tsne.repulsion import most_nodes
+
+START_DEVIATION = 1e-4
+SORTING_BYTES = 80
+"""For each neighbour in each direction, while the affinities are made symmetric."""
+NODE_VALUES, AXIS_BYTES, POINT_BYTES, LEAST_BYTES = 32, 160, 512, 1 << 20
+"""For each node of a mesh; for each coordinate; for a point's stencil or its cells; for any job."""
+
+
+class Order(NamedTuple):
+    n_components: int
+    perplexity: float
+    init: str
+    """One of "pca", "given" and "random". The job's last companion has the first two."""
+    seed: int
+    schedule: Schedule
+
+
+def layout_job(graph: Neighbours, start: Input | None, order: Order) -> Job:
+    rows, ids = as_input(graph.costs, "X's graph"), as_input(graph.ids, "X's neighbours")
+    (n_rows, k), n_axes, precision = rows.shape, order.n_components, precision_for(rows.dtype)
+    size, nodes = precision.dtype.itemsize, most_nodes(order.schedule.method, n_rows, n_axes)
+    moving = n_rows * (2 * k * (4 + size) + POINT_BYTES) + nodes * NODE_VALUES * size
+    least = LEAST_BYTES + max(n_rows * 2 * k * SORTING_BYTES, moving)
+    kept = 8 * k + AXIS_BYTES * n_axes
+    shelving = Shelving(kept, True, least, least, stays=True, row_step=power_of_two(n_rows))
+    results = (np.dtype((precision.dtype, (n_axes,))),)
+    cause = "t-SNE lays out all the rows on one device. "
+    work = Work(order.schedule.max_iter, results, 0, method="within room", shelving=shelving)
+    work = work._replace(cause=cause, host_bytes=8 * n_rows * (k + n_axes))
+    others = [ids] if start is None else [ids, start]
+    companions = tuple(own if rows.home is Home.DEVICE else own.on_host() for own in others)
+    return Job(rows, EUCLIDEAN, precision, work, None, companions)
+
+
+def lay_out(table: Table, order: Order) -> tuple[tuple[float, int], RowResults]:
+    """Its value is the divergence and the number of steps, and its result is the layout."""
+    report(Advanced("affinities"))
+    backend, rows = table.backend, Spread(table, table.n_rows)
+    distances, (ids, *given) = table.shelves.of_rows(_checked).array, table.companions(rows.own)
+    if ids.min() < 0 or ids.max() >= rows.total:
+        raise ValueError("X's graph has a neighbour that is no row. Build it anew.")
+    start = _start(table, order, *given)
+    origin = hash(tuple(backend.digest(array, 0) for array in (distances, ids, start)))
+    affinities = joint_probabilities(rows, distances, ids, order.perplexity)
+    descent = Descent(backend, affinities, order.schedule)
+    first = Layout(*descent.at_rest(start), origin)
+
+    def verified(kept: Layout) -> Layout:
+        return kept if kept.origin == origin else first
+
+    def results(own: range) -> list[Array]:
+        return [last.positions[own.start : own.stop].copy()]
+
+    last = table.iterate(Layout, lambda: first, descent.round, verified)
+    return (last.divergence, last.steps), results
+
+
+def _checked(block: Block) -> Array:
+    block.origin.require_finite(block.backend, block.values)
+    return block.values
+
+
+def _start(table: Table, order: Order, given: Array | None = None) -> Array:
+    real = table.precision.dtype
+    if given is None:
+        noise = np.random.default_rng(order.seed).standard_normal(
+            (table.n_rows, order.n_components)
+        )
+        return table.backend.asarray((START_DEVIATION * noise).astype(real))
+    start = given.astype(real)
+    if order.init == "given":
+        Origin("init").require_finite(table.backend, start)
+        return start
+    start /= float(abs(start).max()) or 1
+    return start * (START_DEVIATION / (float(start[:, 0].std()) or 1))
