@@ -1,6 +1,6 @@
 """Each reader against its library's own read, from the page cache to one NumPy array.
 
-python -m benchmarks.readers [PATTERN] [--gigabytes 2]
+python -m benchmarks.readers [PATTERN] [--gigabytes 2] [--one-thread]
 """
 
 import argparse
@@ -163,12 +163,13 @@ CASES = [
 ]
 
 
-def read_ours(path: Path) -> np.ndarray:
+def read_ours(one_thread: bool, path: Path) -> np.ndarray:
     """Opening is timed too."""
-    return np.asarray(distgpu.open(path, dtype="float32"))
+    rows = distgpu.open(path, dtype="float32")
+    return rows.read_here() if one_thread else np.asarray(rows)
 
 
-def best_times(case: Case, path: Path, rows: np.ndarray) -> np.ndarray:
+def best_times(case: Case, path: Path, rows: np.ndarray, one_thread: bool) -> np.ndarray:
     """Wall-clock and CPU seconds for us and for the library, which take turns."""
     best, began = np.full((2, 2), math.inf), time.perf_counter()
     for turn in range(MOST_TURNS):
@@ -176,7 +177,7 @@ def best_times(case: Case, path: Path, rows: np.ndarray) -> np.ndarray:
             break
         for side in (0, 1) if turn % 2 else (1, 0):
             start = np.array([time.perf_counter(), time.process_time()])
-            found = (read_ours, case.read)[side](path)
+            found = (partial(read_ours, one_thread), case.read)[side](path)
             spent = [time.perf_counter(), time.process_time()] - start
             best[side] = np.minimum(best[side], spent)
             assert turn or np.array_equal(found, rows)
@@ -188,6 +189,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the rows")
     parser.add_argument("--gigabytes", type=float, default=2)
+    parser.add_argument("--one-thread", action="store_true", help="on distgpu's side")
     options = parser.parse_args()
     n_rows = int(options.gigabytes * 1e9 / WIDTH / 4)
     rows = np.random.default_rng(0).standard_normal((n_rows, WIDTH), np.float32)
@@ -198,7 +200,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 case.write(path := Path(folder, f"rows.{case.suffix}"), own)
                 os.sync()
-                times = best_times(case, path, own)
+                times = best_times(case, path, own, options.one_thread)
             row(case.name, case.library, *(f"{seconds:.2f} s" for seconds in times.T.ravel()))
 
 

@@ -153,12 +153,15 @@ def _values(column: pa.Array, name: str, width: int = 1) -> np.ndarray:
 
 def _flattened(lists: pa.Array, name: str, width: int) -> np.ndarray:
     _require_present(lists, name)
-    if not pa.types.is_fixed_size_list(lists.type):
-        lengths = np.diff(lists.offsets.to_numpy())
+    if pa.types.is_fixed_size_list(lists.type):
+        first = lists.offset * width
+    else:
+        offsets = lists.offsets.to_numpy()
+        first, lengths = int(offsets[0]), offsets[1:] - offsets[:-1]
         if len(ragged := np.flatnonzero(lengths != width)):
             fault = f"{lengths[ragged[0]]:,} values in column {name!r}, where others have {width:,}"
             raise RowFaultError(int(ragged[0]), fault)
-    return _values(lists.flatten(), name, width)
+    return _values(lists.values.slice(first, len(lists) * width), name, width)
 
 
 def _side_by_side(batch: pa.RecordBatch, names: tuple[str, ...]) -> np.ndarray:

@@ -20,7 +20,9 @@ _TYPES = {
     ".ivecs": "<i4",
 }
 _NPY_HEAD_BYTES = 1 << 14
-_LEAST_RUN_BYTES, _LEAST_REQUEST_BYTES = 32 << 10, 256 << 10
+_LEAST_RUN_BYTES = 256 << 10
+_MOST_CHECKED_ROWS = 1 << 15
+"""Checking their widths takes too little memory to count."""
 _WIDTH = np.dtype("<i4")
 
 
@@ -58,9 +60,7 @@ class _ColumnMajorRows(RawRows):
 
     def __init__(self, file: File, shape: tuple[int, ...], stored: np.dtype, offset: int) -> None:
         super().__init__(file, shape, stored, offset)
-        least = (
-            _LEAST_RUN_BYTES if file.location.is_local else _LEAST_REQUEST_BYTES
-        ) // stored.itemsize
+        least = _LEAST_RUN_BYTES // stored.itemsize
         self._piece_rows = max(self._piece_rows, min(least, 16 * self._piece_rows))
 
     def _read(self, handle: Handle, start: int, out: np.ndarray) -> None:
@@ -81,15 +81,15 @@ class _PrefixedRows(RawRows):
         super().__init__(file, shape, stored, 0)
         self._record = np.dtype([("width", _WIDTH), ("values", stored, shape[1:])])
         self._row_bytes = self._record.itemsize
-        self._piece_rows = max(1, PIECE_BYTES // self._row_bytes)
+        self._piece_rows = min(max(1, PIECE_BYTES // self._row_bytes), _MOST_CHECKED_ROWS)
 
     def _read(self, handle: Handle, start: int, out: np.ndarray) -> None:
         records = handle.view(start * self._row_bytes, len(out) * self._row_bytes).view(
             self._record
         )
         out[...] = records["values"]
-        if not (widths := records["width"]).min() == widths.max() == self.shape[1]:
-            row = int((widths != self.shape[1]).argmax())
+        if (is_ragged := (widths := records["width"]) != self.shape[1]).any():
+            row = int(is_ragged.argmax())
             raise ValueError(
                 f"Row {start + row:,} of {self._file} has {widths[row]:,} values, where row 0 has "
                 f"{self.shape[1]:,}. All must be as wide."

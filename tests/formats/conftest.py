@@ -58,5 +58,4 @@ def small_pieces(monkeypatch):
     ]:
         monkeypatch.setattr(f"distgpu.formats.{name}", 4000)
     monkeypatch.setattr("distgpu.formats.column_rows.STEP_BYTES", 1000)
-    for name in "RUN", "REQUEST":
-        monkeypatch.setattr(f"distgpu.formats.raw._LEAST_{name}_BYTES", 100)
+    monkeypatch.setattr("distgpu.formats.raw._LEAST_RUN_BYTES", 100)
