@@ -14,7 +14,7 @@ from distgpu.neighbors.graph import Graph, graph_request, knn_graph
 from distgpu.spectral.base import Spectral
 from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
 from distgpu.tsne.estimator import TSNE
-from distgpu.tsne.parameters import STARTS
+from distgpu.tsne.parameters import STARTS as TSNE_STARTS
 from distgpu.umap.estimator import UMAP
 from distgpu.umap.parameters import STARTS
 from distgpu.workflow.function_steps import Build, Compute
@@ -128,7 +128,7 @@ OPERATIONS: dict[str, Operation] = {
     "hdbscan": FitToGraph(HDBSCAN, ["labels", "probabilities", "outlier_scores"], _hdbscan_figures),
     "umap": FitToGraph(UMAP, ["embedding"], _umap_figures, words={"init": STARTS}),
     "transform": Apply(UMAP, "transform", array="embedding"),
-    "tsne": FitToGraph(TSNE, ["embedding"], _tsne_figures, words={"init": STARTS}),
+    "tsne": FitToGraph(TSNE, ["embedding"], _tsne_figures, words={"init": TSNE_STARTS}),
     "ivf_pq": BuildIndex(IVFPQ),
     "ivf_flat": BuildIndex(IVFFlat),
     "graph_index": BuildIndex(GraphIndex),
