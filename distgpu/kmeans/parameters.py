@@ -47,6 +47,15 @@ def require_integer(name: str, value: object, least: int, most: float = math.inf
         raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
 
 
+def require_number(
+    name: str, value: Any, least: float = 0, most: float = 1e30, above_zero: bool = False
+) -> None:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and least <= value <= most) or (above_zero and not value):
+        lowest = "above 0 and up" if above_zero else f"from {least:g}"
+        raise ValueError(f"{name} must be a number {lowest} to {most:g}, not {value!r}.")
+
+
 def require_seed(random_state: Seed) -> None:
     if not isinstance(random_state, np.random.RandomState | None):
         require_integer("random_state", random_state, 0)

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     velocities: Array
     gains: Array
     origin: int
-    """A digest of the graph and the start, which tells whose snapshot this is."""
+    """A digest of the indices and the start. The distances alone choose a snapshot."""
     steps: int = 0
     is_exaggerated: bool = True
     divergence: float = 0.0

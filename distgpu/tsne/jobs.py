@@ -8,8 +8,8 @@ from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.precision import power_of_two, precision_for
 from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
-from distgpu.runtime.block import Block
-from distgpu.runtime.inputs import Home, Input, Origin, as_input
+from distgpu.neighbors.listed import as_inputs, read_distances, require_rows
+from distgpu.runtime.inputs import Home, Input, Origin
 from distgpu.runtime.job import Job, Shelving, Work
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.shelves import RowResults
@@ -36,7 +36,7 @@ class Order(NamedTuple):
 
 
 def layout_job(graph: Neighbours, start: Input | None, order: Order) -> Job:
-    rows, ids = as_input(graph.costs, "X's graph"), as_input(graph.ids, "X's neighbours")
+    rows, ids = as_inputs(graph)
     (n_rows, k), n_axes, precision = rows.shape, order.n_components, precision_for(rows.dtype)
     size, nodes = precision.dtype.itemsize, most_nodes(order.schedule.method, n_rows, n_axes)
     moving = n_rows * (2 * k * (4 + size) + POINT_BYTES) + nodes * NODE_VALUES * size
@@ -56,11 +56,11 @@ def lay_out(table: Table, order: Order) -> tuple[tuple[float, int], RowResults]:
     """Its value is the divergence and the number of steps, and its result is the layout."""
     report(Advanced("affinities"))
     backend, rows = table.backend, Spread(table, table.n_rows)
-    distances, (ids, *given) = table.shelves.of_rows(_checked).array, table.companions(rows.own)
-    if ids.min() < 0 or ids.max() >= rows.total:
-        raise ValueError("X's graph has a neighbour that is no row. Build it anew.")
+    distances, (ids, *given) = read_distances(table).array, table.companions(rows.own)
+    table.end_pass()
+    require_rows(ids)
     start = _start(table, order, *given)
-    origin = hash(tuple(backend.digest(array, 0) for array in (distances, ids, start)))
+    origin = backend.digest(ids, 0) ^ backend.digest(start, 0)
     affinities = joint_probabilities(rows, distances, ids, order.perplexity)
     descent = Descent(backend, affinities, order.schedule)
     first = Layout(*descent.at_rest(start), origin)
@@ -73,11 +73,6 @@ def lay_out(table: Table, order: Order) -> tuple[tuple[float, int], RowResults]:
 
     last = table.iterate(Layout, lambda: first, descent.round, verified)
     return (last.divergence, last.steps), results
-
-
-def _checked(block: Block) -> Array:
-    block.origin.require_finite(block.backend, block.values)
-    return block.values
 
 
 def _start(table: Table, order: Order, given: Array | None = None) -> Array:

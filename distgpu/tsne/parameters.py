@@ -1,13 +1,11 @@
 """Check `TSNE`'s parameters, and turn them into the schedule of one descent."""
 
-import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 from distgpu.backend.metrics import INNER_PRODUCT
 from distgpu.distances.choices import distance_for, require_choice
-from distgpu.kmeans.parameters import require_integer, require_seed
+from distgpu.kmeans.parameters import require_integer, require_number, require_seed
 from distgpu.tsne.descent import EXAGGERATED_STEPS, Schedule
 from distgpu.tsne.repulsion import METHODS
 
@@ -21,12 +19,12 @@ def check_parameters(given: Mapping[str, Any]) -> None:
     require_integer("n_components", given["n_components"], 1, MOST_COMPONENTS)
     if given["n_components"] > MOST_TREE_COMPONENTS and given["method"] != "exact":
         raise ValueError(f"n_components above {MOST_TREE_COMPONENTS} needs method='exact'.")
-    _require_number("perplexity", given["perplexity"], 0, above=True)
-    _require_number("early_exaggeration", given["early_exaggeration"], 1)
+    require_number("perplexity", given["perplexity"], above_zero=True)
+    require_number("early_exaggeration", given["early_exaggeration"], least=1)
     if given["learning_rate"] != "auto":
-        _require_number("learning_rate, if not auto,", given["learning_rate"], 0, above=True)
-    _require_number("min_grad_norm", given["min_grad_norm"], 0)
-    _require_number("angle", given["angle"], 0, most=1)
+        require_number("learning_rate, if not auto,", given["learning_rate"], above_zero=True)
+    require_number("min_grad_norm", given["min_grad_norm"])
+    require_number("angle", given["angle"], most=1)
     require_integer("max_iter", given["max_iter"], EXAGGERATED_STEPS)
     require_integer("n_iter_without_progress", given["n_iter_without_progress"], -1)
     require_seed(given["random_state"])
@@ -55,13 +53,3 @@ def schedule_for(given: Mapping[str, Any], n_rows: int) -> Schedule:
         given["method"],
         float(given["angle"]),
     )
-
-
-def _require_number(
-    name: str, value: Any, least: float, above: bool = False, most: float = math.inf
-) -> None:
-    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    if not (is_number and least <= value <= most) or (above and value == least):
-        allowed = f"above {least}" if above else f"of {least} or more"
-        allowed += f", and at most {most}" * (most < math.inf)
-        raise ValueError(f"{name} must be a number {allowed}, not {value!r}.")

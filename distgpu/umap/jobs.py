@@ -9,8 +9,7 @@ from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.precision import power_of_two, precision_for
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.selection import Neighbours
-from distgpu.runtime.block import Block
-from distgpu.runtime.inputs import as_input
+from distgpu.neighbors.listed import as_inputs, read_distances, require_rows
 from distgpu.runtime.job import Job, Shelving, Work
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.shelves import RowResults, Shelf, runs
@@ -59,7 +58,7 @@ def placing_job(lists: Neighbours, fitted_shape: tuple[int, int], n_epochs: int)
 
 
 def _job(lists: Neighbours, width: int, n_epochs: int, shelving: Shelving, host_bytes: int) -> Job:
-    distances, ids = as_input(lists.costs, "X's graph"), as_input(lists.ids, "X's neighbours")
+    distances, ids = as_inputs(lists)
     precision = precision_for(distances.dtype)
     results = (np.dtype((precision.dtype, (width,))),)
     work = Work(width * n_epochs + 1, results, 0, 1, "within room", host_bytes=host_bytes)
@@ -69,14 +68,12 @@ def _job(lists: Neighbours, width: int, n_epochs: int, shelving: Shelving, host_
 def layout_table(table: Table, order: Order) -> tuple[None, RowResults]:
     report(Advanced("fuzzy set"))
     backend, tiles, seed = table.backend, Tiles(table), order.schedule.seed
-    lists = _lists(table, _distances(table), tiles.own)
+    lists = _lists(table, read_distances(table), tiles.own)
     table.end_pass()
-    if (is_bad := (lists.ids < 0) | (lists.ids >= tiles.total)).any():
-        row = int(is_bad.any(axis=1).argmax())
-        raise ValueError(f"X's graph has a neighbour that is no row, in row {row:,}. Mend it.")
+    require_rows(lists.ids)
     links = fuzzy_set(backend, lists, order.recipe, on_device(backend, order.target))
     links = strong_links(links, order.schedule.n_epochs)
-    del lists, is_bad
+    del lists
 
     def start() -> Array:
         if not isinstance(order.start, str):
@@ -94,7 +91,7 @@ def layout_table(table: Table, order: Order) -> tuple[None, RowResults]:
 def placing_table(
     table: Table, embedding: np.ndarray, recipe: Recipe, schedule: Schedule
 ) -> tuple[None, RowResults]:
-    backend, distances = table.backend, _distances(table)
+    backend, distances = table.backend, read_distances(table)
     fitted = backend.asarray(embedding)
     # No neighbour of a new row is the row itself, so one fewer has the full weight.
     connectivity = max(0.0, recipe.connectivity - 1)
@@ -119,14 +116,6 @@ def on_device(backend: Backend, target: Any) -> Any:
 
 def _placed_rows(k: int) -> int:
     return math.ceil(PLACED_LINKS / k)
-
-
-def _distances(table: Table) -> Shelf:
-    def checked(block: Block) -> Array:
-        block.origin.require_finite(block.backend, block.values)
-        return block.values
-
-    return table.shelves.of_rows(checked)
 
 
 def _lists(table: Table, distances: Shelf, own: range) -> Neighbours:

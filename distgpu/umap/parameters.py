@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 from distgpu.backend.metrics import ALIASES, DISTANCES, INNER_PRODUCT
 from distgpu.distances.choices import require_choice
-from distgpu.kmeans.parameters import require_integer, require_seed
+from distgpu.kmeans.parameters import require_integer, require_number, require_seed
 from distgpu.umap.fuzzy import Recipe
 from distgpu.umap.layout import Schedule, curve_for
 
@@ -49,25 +48,18 @@ def check_parameters(given: Mapping[str, Any]) -> None:
     if given["init"] is None or isinstance(given["init"], str):
         require_choice("init", given["init"], STARTS)
     for name in "learning_rate", "repulsion_strength", "local_connectivity":
-        _require_number(name, given[name])
+        require_number(name, given[name])
     for name in "set_op_mix_ratio", "target_weight":
-        _require_number(name, given[name], most=1)
-    _require_number("spread", given["spread"], above_zero=True)
-    _require_number("min_dist", given["min_dist"], most=given["spread"])
+        require_number(name, given[name], most=1)
+    require_number("spread", given["spread"], above_zero=True)
+    require_number("min_dist", given["min_dist"], most=given["spread"])
     if not (isinstance(lists := given["precomputed_knn"], tuple | list) and len(lists) in (2, 3)):
         raise ValueError("precomputed_knn must be (indices, distances). Or pass a graph as X.")
     if (given["a"] is None) != (given["b"] is None):
         raise ValueError("a and b go together. Give both, or min_dist and spread instead.")
     for name in "a", "b", "disconnection_distance":
         if given[name] is not None and (name, given[name]) != ("disconnection_distance", math.inf):
-            _require_number(name, given[name], above_zero=True)
-
-
-def _require_number(name: str, value: Any, most: float = 1e30, above_zero: bool = False) -> None:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not (is_number and 0 <= value <= most) or (above_zero and not value):
-        least = "above 0 and up" if above_zero else "from 0"
-        raise ValueError(f"{name} must be a number {least} to {most:g}, not {value!r}.")
+            require_number(name, given[name], above_zero=True)
 
 
 def recipe_for(given: Mapping[str, Any], metric: str) -> Recipe:

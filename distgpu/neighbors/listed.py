@@ -1,0 +1,28 @@
+"""A graph as a job's input: its distances are the rows, and its indices the first companion."""
+
+from distgpu.backend.protocol import Array
+from distgpu.backend.selection import Neighbours
+from distgpu.runtime.block import Block
+from distgpu.runtime.inputs import Input, as_input
+from distgpu.runtime.shelves import Shelf
+from distgpu.runtime.table import Table
+
+
+def as_inputs(lists: Neighbours) -> tuple[Input, Input]:
+    """A job tells its inputs apart by their names."""
+    return as_input(lists.costs, "X's graph"), as_input(lists.ids, "X's neighbours")
+
+
+def read_distances(table: Table) -> Shelf:
+    def checked(block: Block) -> Array:
+        block.origin.require_finite(block.backend, block.values)
+        return block.values
+
+    return table.shelves.of_rows(checked)
+
+
+def require_rows(ids: Array) -> None:
+    """For the indices of a whole graph."""
+    if (is_bad := (ids < 0) | (ids >= len(ids))).any():
+        row = int(is_bad.any(axis=1).argmax())
+        raise ValueError(f"X's graph has a neighbour that is no row, in row {row:,}. Mend it.")
