@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from distgpu.neighbors.graph import Graph, knn_graph
     from distgpu.runtime.dataset import Dataset, open
     from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
+    from distgpu.svm.estimator import SVC
     from distgpu.tsne.estimator import TSNE
     from distgpu.umap.estimator import UMAP
     from distgpu.workflow import run
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "HDBSCAN",
     "IVFPQ",
+    "SVC",
     "TSNE",
     "UMAP",
     "Dataset",
@@ -56,6 +58,7 @@ _MODULES = {
     "IVFFlat": "index.ivf.estimators",
     "IVFPQ": "index.ivf.estimators",
     "KMeans": "kmeans.estimator",
+    "SVC": "svm.estimator",
     "SpectralClustering": "spectral.estimators",
     "SpectralEmbedding": "spectral.estimators",
     "TSNE": "tsne.estimator",

@@ -12,11 +12,12 @@ from distgpu.kmeans.estimator import KMeans
 from distgpu.neighbors.duplicates import Duplicates
 from distgpu.neighbors.graph import Graph
 from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
+from distgpu.svm.estimator import SVC
 from distgpu.tsne.estimator import TSNE
 from distgpu.umap.estimator import UMAP
 
 _KINDS: tuple[Any, ...] = KMeans, Graph, Duplicates, IVFFlat, IVFPQ, GraphIndex
-_KINDS += HDBSCAN, SpectralClustering, SpectralEmbedding, TSNE, UMAP
+_KINDS += HDBSCAN, SpectralClustering, SpectralEmbedding, SVC, TSNE, UMAP
 _READERS = {kind.saved_kind: kind.from_saved for kind in _KINDS}
 
 

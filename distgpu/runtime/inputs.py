@@ -202,7 +202,7 @@ def _is_instance(data: Any, module: str, name: str) -> bool:
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
-def as_input(data: Any, name: str, ndim: int = 2) -> Input:
+def as_input(data: Any, name: str, ndim: int = 2, widest: int = MAX_WIDTH) -> Input:
     """Check an input's type and shape. Its values are checked where they are first read."""
     data, home = _convert(data, name)
     if data.dtype.kind not in "biuf" and data.dtype not in STORED_TYPES:
@@ -218,9 +218,9 @@ def as_input(data: Any, name: str, ndim: int = 2) -> Input:
         raise ValueError(
             f"{name} has 0 {missing}(s) (shape={data.shape}) while a minimum of 1 is required."
         )
-    if ndim == 2 and data.shape[1] > MAX_WIDTH:
+    if ndim == 2 and data.shape[1] > widest:
         raise ValueError(
-            f"{name} has {data.shape[1]:,} columns, and the limit is {MAX_WIDTH:,}. "
+            f"{name} has {data.shape[1]:,} columns, and the limit is {widest:,}. "
             "Check that each row is one vector, or reduce the width first."
         )
     return Input(name, data, home)

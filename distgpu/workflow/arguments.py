@@ -93,7 +93,7 @@ def _read(key: str, value: Any, words: Collection[str], scope: Scope) -> Any:
         return value
     with within(f"{key} (an array, or one of {', '.join(words)})" if words else key, key):
         if key in ARRAY_DIMENSIONS:
-            return scope.array(value, ARRAY_DIMENSIONS[key])
+            return scope.array(value, ARRAY_DIMENSIONS[key], may_be_text=key == "y")
         if key in EXPORT_CHECKS:
             EXPORT_CHECKS[key](place := read_place(value, scope.folder))
             return Export(place, str(place))

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from sklearn.base import is_classifier
+
 from distgpu.formats.location import Location
 from distgpu.formats.saved import SavedResult
 from distgpu.runtime.job import Job
@@ -90,6 +92,14 @@ class FitToGraph(Fit):
         return call_with(self._construct(arguments).jobs_for_fit, arguments, self._own)
 
 
+class FitToLabels(Fit):
+    """The shapes of its model depend on its `y`, which a check therefore reads."""
+
+    def promise(self, arguments: Arguments, target: Location) -> Promise:
+        model = self._construct(arguments).as_if_fitted(arguments["data"], arguments["y"])
+        return Promise(target, {}, model)
+
+
 class Apply(Operation):
     """Call a fitted model's method, and save the array that it returns."""
 
@@ -118,7 +128,8 @@ class Apply(Operation):
 
     def run(self, arguments: Arguments, target: Location, checkpoints: Location) -> Any:
         result = call_with(getattr(arguments["model"], self._method), arguments, ["model"])
-        return save_arrays(target, self._method, {}, {self.per_row[0]: result})[0]
+        parameters = {"classifier": True} if is_classifier(arguments["model"]) else {}
+        return save_arrays(target, self._method, parameters, {self.per_row[0]: result})[0]
 
     def load(self, saved: SavedResult, quality: Quality) -> Any:
         return saved_arrays(saved, self.per_row)

@@ -13,6 +13,7 @@ from distgpu.neighbors.duplicates import Duplicates, duplicates_request, find_du
 from distgpu.neighbors.graph import Graph, graph_request, knn_graph
 from distgpu.spectral.base import Spectral
 from distgpu.spectral.estimators import SpectralClustering, SpectralEmbedding
+from distgpu.svm.estimator import SVC
 from distgpu.tsne.estimator import TSNE
 from distgpu.tsne.parameters import STARTS as TSNE_STARTS
 from distgpu.umap.estimator import UMAP
@@ -27,7 +28,7 @@ from distgpu.workflow.matrix_jobs import (
     neighbours_job,
     neighbours_shapes,
 )
-from distgpu.workflow.model_steps import Apply, Fit, FitToGraph
+from distgpu.workflow.model_steps import Apply, Fit, FitToGraph, FitToLabels
 from distgpu.workflow.operation import Operation
 
 
@@ -93,6 +94,13 @@ def _tsne_figures(model: TSNE) -> dict[str, str]:
     }
 
 
+def _svc_figures(model: SVC) -> dict[str, str]:
+    return {
+        "classes": f"{len(model.classes_):,}, with {len(model.support_):,} support vectors",
+        "steps": f"{model.n_iter_.sum():,}" + " (not converged)" * model.fit_status_,
+    }
+
+
 OPERATIONS: dict[str, Operation] = {
     "kmeans": Fit(
         KMeans,
@@ -129,6 +137,8 @@ OPERATIONS: dict[str, Operation] = {
     "umap": FitToGraph(UMAP, ["embedding"], _umap_figures, words={"init": STARTS}),
     "transform": Apply(UMAP, "transform", array="embedding"),
     "tsne": FitToGraph(TSNE, ["embedding"], _tsne_figures, words={"init": TSNE_STARTS}),
+    "svc": FitToLabels(SVC, [], _svc_figures),
+    "decision_function": Apply(SVC, "decision_function", array="decisions"),
     "ivf_pq": BuildIndex(IVFPQ),
     "ivf_flat": BuildIndex(IVFFlat),
     "graph_index": BuildIndex(GraphIndex),

@@ -12,6 +12,7 @@ import numpy as np
 from distgpu.formats.listing import place_of
 from distgpu.formats.location import Location
 from distgpu.formats.saved import read_result
+from distgpu.formats.source import TEXT
 from distgpu.formats.stamps import stamp
 from distgpu.loading import load
 from distgpu.neighbors.graph import Graph
@@ -41,7 +42,7 @@ class Scope:
     earlier: dict[str, Earlier] = field(default_factory=dict)
     _stamps: dict[tuple[str, str], str | None] = field(default_factory=dict)
 
-    def array(self, value: Any, ndim: int | None) -> Input:
+    def array(self, value: Any, ndim: int | None, may_be_text: bool = False) -> Input:
         """With no `ndim`, of one dimension or two."""
         is_plain = not isinstance(value, Mapping)
         options = {"path": value} if is_plain else dict(require_keys(value, ARRAY_KEYS, ["path"]))
@@ -51,7 +52,7 @@ class Scope:
                 raise ValueError(f"{next(iter(options))} is for files, and {path} is not one.")
             whole = self._earlier_array(*reference, ndim)
         else:
-            whole = self._stored(path, options, ndim)
+            whole = self._stored(path, options, ndim, may_be_text)
         if rows is None:
             return whole
         with within("rows", "rows"):
@@ -92,7 +93,9 @@ class Scope:
         graph = EarlierModel(stand_in, f"${step}", step, earlier.arguments)
         return GivenGraph(stand_in, graph.described, graph, arrays[0].origin)
 
-    def _stored(self, path: Any, options: dict[str, Any], ndim: int | None) -> Input:
+    def _stored(
+        self, path: Any, options: dict[str, Any], ndim: int | None, may_be_text: bool
+    ) -> Input:
         storage = read_storage_options(options.pop("storage_options", None))
         paths = path if (is_list := isinstance(path, list | tuple) and bool(path)) else [path]
         with within(None, "path"):
@@ -101,7 +104,8 @@ class Scope:
             places = [place_of(read_path(one, self.folder), storage) for one in paths]
         before = list(map(self._stamp, places))
         dataset = open([place.url for place in places], storage_options=storage, **options)
-        as_input(dataset, str(places[0]), ndim or dataset.ndim)
+        if not (may_be_text and dataset.dtype == TEXT):
+            as_input(dataset, str(places[0]), ndim or dataset.ndim)
         text = list(map(str, places)) if is_list else str(places[0])
         options |= {"dtype": dataset.dtype.name} if options.get("dtype") else {}
         return Stored(dataset, {"path": text, **options} if options else text, places, before)

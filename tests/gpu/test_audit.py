@@ -145,6 +145,14 @@ def tsne_workload():
     backend.tsne.move(Motion(*np.stack([positions] * 3)), attraction, repulsion, Pace(1, 0, 1))
 
 
+def svm_workload():
+    svm, ids = get_backend("gpu").svm, np.zeros(1, np.int64)
+    lines, slots = np.zeros((1, 1), np.float32), ids.astype(np.int32)
+    room, barred = np.zeros((2, 2, 1), np.float32)
+    changes, _ = svm.descend(svm.WorkingSet(ids, slots, room), lines, lines[0], barred, 1.0, 1)
+    svm.add_lines(room[:, None], changes, Csr(np.arange(2), slots, changes), lines)
+
+
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_float32_kernels(architecture, monkeypatch):
     with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
@@ -156,6 +164,7 @@ def test_float32_kernels(architecture, monkeypatch):
         tsne_workload()
         hdbscan_workload()
         umap_workload()
+        svm_workload()
         matrix_workload(everything=architecture == 90)
     get_backend.cache_clear()
     reports = audit(architecture, launches)

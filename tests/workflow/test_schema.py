@@ -81,8 +81,10 @@ def test_mistakes_are_marked(validator, change):
 
 def test_each_default_is_valid_and_each_choice_is_one_that_a_run_takes(validator, tmp_path):
     write_array(tmp_path / "rows.zarr", np.eye(300))
+    write_array(tmp_path / "y.zarr", np.arange(300) % 2)
     for kind in OPERATIONS:
         keys = validator.schema["definitions"][kind]["properties"]
+        needed = {key: value for key, value in {"k": 1, "y": "y.zarr"}.items() if key in keys}
         for key, schema in keys.items():
             if "default" in schema:
                 validator.evolve(
@@ -90,9 +92,7 @@ def test_each_default_is_valid_and_each_choice_is_one_that_a_run_takes(validator
                 ).validate(schema["default"])
             for choice in schema.get("enum", []):
                 step = {"name": "a", "run": kind, "data": "rows.zarr", key: choice}
-                read_workflow(
-                    write_workflow(tmp_path, step | ({"k": 1} if "k" in keys else {})), {}, None
-                )
+                read_workflow(write_workflow(tmp_path, step | needed), {}, None)
     assert (
         "seedings"
         in validator.schema["definitions"]["kmeans"]["properties"]["n_init"]["description"]

@@ -2,7 +2,7 @@
 
 import numpy as xp
 
-from distgpu.backend.cpu import density, tsne, umap
+from distgpu.backend.cpu import density, svm, tsne, umap
 from distgpu.backend.cpu.accumulate import accumulate, count_labels, divide, extent, list_moves
 from distgpu.backend.cpu.beam_search import beam_search
 from distgpu.backend.cpu.device import (
@@ -76,6 +76,7 @@ __all__ = [
     "sparse_terms",
     "spmm",
     "sum_terms",
+    "svm",
     "tile_length",
     "top_k",
     "track",

@@ -1,5 +1,7 @@
 """Whole matrices from float64 products, with the entries that those cannot settle measured."""
 
+from itertools import product
+
 import numpy as np
 
 from distgpu.backend.cpu.device import compiled, one_a_thread, side_by_side
@@ -82,36 +84,82 @@ def _finish(values: np.ndarray, gamma: float, coef0: float, degree: float) -> No
         values[entry] = term(values[entry], gamma, coef0, degree)
 
 
+def _origin(others: Rows, metric: Metric) -> np.ndarray:
+    if metric.product:
+        return np.zeros(others.values.shape[1])
+    return Frame.around(others).origin.astype(float)
+
+
+def _to_entries(
+    part: np.ndarray,
+    products: np.ndarray,
+    marks: np.ndarray,
+    sides: tuple[Rows, Rows],
+    squares: tuple[np.ndarray, np.ndarray],
+    metric: Metric,
+    finish: Finish | None,
+) -> None:
+    """Fill a part of a matrix from the products of its two sides, which may be padded."""
+    if not metric.product:
+        width, is_double = sides[0].values.shape[1], sides[0].precision == FLOAT64
+        # The share of two rows' squared lengths under which cancellation may cost too many digits.
+        trusted = (width + 4) * 2.0**-52 / (2.0**-31 if is_double else 2.0**-25)
+        is_unsure = marks[: part.size].reshape(part.shape)
+        _to_distances(products, *squares, trusted, metric.root, metric.factor, is_unsure)
+        if is_unsure.any():
+            i, j = np.divmod(np.flatnonzero(is_unsure), part.shape[1])
+            products[i, j] = reference(*sides, i, j, metric)
+    if finish is not None:
+        with_term(_finish, finish.function)(products[: len(part)].ravel(), *finish[1:])
+    part[...] = products[: len(part), : part.shape[1]]
+
+
 def pairwise(rows: Rows, others: Rows, metric: Metric, finish: Finish | None) -> np.ndarray:
-    (count, width), length = rows.values.shape, len(others.values)
+    count, length = len(rows.values), len(others.values)
     require_finite(rows, others)
-    out = np.empty((count, length), rows.precision.dtype)
-    origin = np.zeros(width) if metric.product else Frame.around(others).origin.astype(float)
-    # The share of two rows' squared lengths under which cancellation may cost too many digits.
-    trusted = (width + 4) * 2.0**-52 / (2.0**-31 if rows.precision == FLOAT64 else 2.0**-25)
+    out, origin = np.empty((count, length), rows.precision.dtype), _origin(others, metric)
     height, columns = shape = tile_shape(length)
     sides = one_a_thread(lambda: (_Side(rows, origin, height), _Side(others, origin, columns)))
     entries = one_a_thread(lambda: (np.empty(shape), np.empty(height * columns, bool)))
 
     def measure(x_start: int, y_start: int) -> None:
-        part = out[x_start : x_start + height, y_start : y_start + columns]
+        down, across = slice(x_start, x_start + height), slice(y_start, y_start + columns)
         (x, y), (values, marks) = sides(), entries()
         x.load(x_start)
         y.load(y_start)
+        tile = (rows.take(down), others.take(across)), (x.squares, y.squares)
         with np.errstate(all="ignore"):
             np.matmul(x.values, y.values.T, out=values)
-            if not metric.product:
-                is_unsure = marks[: part.size].reshape(part.shape)
-                _to_distances(
-                    values, x.squares, y.squares, trusted, metric.root, metric.factor, is_unsure
-                )
-                if is_unsure.any():
-                    i, j = np.divmod(np.flatnonzero(is_unsure), part.shape[1])
-                    values[i, j] = reference(rows, others, i + x_start, j + y_start, metric)
-            if finish is not None:
-                with_term(_finish, finish.function)(values[: len(part)].ravel(), *finish[1:])
-            part[...] = values[: len(part), : part.shape[1]]
+            _to_entries(out[down, across], values, marks, *tile, metric, finish)
 
     tiles = [(x, y) for y in range(0, length, columns) for x in range(0, count, height)]
     side_by_side(measure, tiles, one_blas_thread=True)
     return out
+
+
+class Gram:
+    """All the rows are moved once, and then meet a few of their own at a time, in low tiles."""
+
+    def __init__(self, rows: Rows, metric: Metric, finish: Finish | None, most: int) -> None:
+        self._rows, self._metric, self._finish = rows, metric, finish
+        length, self._columns = len(rows.values), tile_shape(len(rows.values))[1]
+        self._moved = _Side(rows, _origin(rows, metric), length + -length % self._columns)
+        self._moved.load(0)
+
+    def lines(self, ids: np.ndarray) -> np.ndarray:
+        rows, moved, length = self._rows, self._moved, len(self._rows.values)
+        out = np.empty((len(ids), length), rows.precision.dtype)
+
+        def measure(x_start: int, y_start: int) -> None:
+            down = slice(x_start, x_start + LEAST_SIDE)
+            own, across = ids[down], slice(y_start, y_start + self._columns)
+            squares = moved.squares[own], moved.squares[across]
+            tile = (rows.take(own), rows.take(across)), squares
+            with np.errstate(all="ignore"):
+                values = moved.values[np.resize(own, LEAST_SIDE)] @ moved.values[across].T
+                marks = np.empty(values.size, bool)
+                _to_entries(out[down, across], values, marks, *tile, self._metric, self._finish)
+
+        starts = range(0, len(ids), LEAST_SIDE), range(0, length, self._columns)
+        side_by_side(measure, list(product(*starts)), one_blas_thread=True)
+        return out

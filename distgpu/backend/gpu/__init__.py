@@ -3,7 +3,7 @@
 import cupy as xp
 from cupy import matmul
 
-from distgpu.backend.gpu import density, tsne, umap
+from distgpu.backend.gpu import density, svm, tsne, umap
 from distgpu.backend.gpu.accumulate import accumulate
 from distgpu.backend.gpu.beam_search import beam_search
 from distgpu.backend.gpu.device import (
@@ -84,6 +84,7 @@ __all__ = [
     "sparse_terms",
     "spmm",
     "sum_terms",
+    "svm",
     "tile_length",
     "top_k",
     "track",

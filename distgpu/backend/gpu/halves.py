@@ -209,14 +209,8 @@ def stage(
 
     Each row has a scale of its own, so an outlier costs the others no digits.
     """
-    form, count, length, real = (
-        form_of(rows),
-        len(rows.values),
-        len(others.values),
-        rows.precision.dtype,
-    )
-    tile_rows = WARPS * form.warp_rows // 2
-    step = max(tiles.rows, tiles.others, tile_rows)
+    count, length, real = len(rows.values), len(others.values), rows.precision.dtype
+    step = _step(rows, tiles)
     y_start = 0 if rows is others else count + -count % step
     end = y_start + length + -length % step
     staged = Staged(
@@ -225,14 +219,50 @@ def stage(
         cp.empty(end, np.int32),
         cp.empty(end, np.uint64),
     )
+    _fill(staged, y_start, end, rows, others, frame, counters, tiles, metric)
+    return staged, y_start
+
+
+def restage(
+    staged: Staged,
+    rows: Rows,
+    frame: Array | None,
+    counters: Array,
+    tiles: MatrixTiles,
+    metric: Metric,
+) -> None:
+    """Put new rows, and no more of them, in place of those before the others."""
+    end = len(rows.values) + -len(rows.values) % _step(rows, tiles)
+    _fill(staged, end, end, rows, rows, frame, counters, tiles, metric)
+
+
+def _tile_rows(rows: Rows) -> int:
+    return WARPS * form_of(rows).warp_rows // 2
+
+
+def _step(rows: Rows, tiles: MatrixTiles) -> int:
+    return max(tiles.rows, tiles.others, _tile_rows(rows))
+
+
+def _fill(
+    staged: Staged,
+    y_start: int,
+    end: int,
+    rows: Rows,
+    others: Rows,
+    frame: Array | None,
+    counters: Array,
+    tiles: MatrixTiles,
+    metric: Metric,
+) -> None:
+    tile_rows = _tile_rows(rows)
     _stage(
         end // tile_rows,
         *(*staged, counters, frame, rows.values, rows.units, others.values, others.units),
-        *(count, length, y_start),
-        FORM=form,
+        *(len(rows.values), len(others.values), y_start),
+        FORM=form_of(rows),
         TILES=tiles,
         PRODUCT=metric.product,
         ROWS=tile_rows,
         num_warps=WARPS,
     )
-    return staged, y_start

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from distgpu.backend.gpu.device import current_card
 from distgpu.backend.gpu.ending import as_kernel, kernel_function, kernel_numbers
-from distgpu.backend.gpu.halves import gain_of, inverse_power, stage, unpacked
+from distgpu.backend.gpu.halves import gain_of, inverse_power, restage, stage, unpacked
 from distgpu.backend.gpu.launch import Kernel, ceil_div, warp_programs
 from distgpu.backend.gpu.lines import as_lines, dealt, line_places, store_lines
 from distgpu.backend.gpu.matrix_tiles import matrix_tiles
@@ -186,40 +186,77 @@ def _trusted(rows: Rows, metric: Metric) -> float:
     return 2.0**-12 if metric.unit_rows else 2.0**-6 if metric.root else 2.0**-5
 
 
+class _Product:
+    """Some rows and the others, staged to be multiplied."""
+
+    def __init__(self, rows: Rows, others: Rows, metric: Metric, finish: Finish | None) -> None:
+        self._others, self._metric, self._finish = others, metric, finish
+        self._card, width = current_card(), rows.values.shape[1]
+        self._tiles = tiles = matrix_tiles(self._card.architecture, width, metric, rows.precision)
+        # Centring could make unit rows longer, and a cosine's error grows with their lengths.
+        is_centred = not (metric.product or metric.unit_rows)
+        frame, counters = find_frame(others) if is_centred else (None, new_counters())
+        self._staged, self._y_start = stage(rows, others, frame, counters, tiles, metric)
+        self._frame, self.counters = frame, counters
+
+    def replace(self, rows: Rows) -> None:
+        """By no more rows than it began with."""
+        self.counters = new_counters()
+        restage(self._staged, rows, self._frame, self.counters, self._tiles, self._metric)
+
+    def entries(self, rows: Rows) -> Array:
+        """Once, of the rows that are staged."""
+        others, metric, finish, tiles = self._others, self._metric, self._finish, self._tiles
+        count, length, precision = len(rows.values), len(others.values), rows.precision
+        form, steps = form_of(rows), tiles.steps_for(count, length, self._card.multiprocessors)
+        strip = steps * tiles.others
+        out = cp.empty((count, length), precision.dtype)
+        parts = cp.empty(count * ceil_div(length, min(strip, MENDED.value)), np.int64)
+        numbers = kernel_numbers(finish, precision)
+        constants = {"FORM": form, "METRIC": metric, "FINISH": kernel_function(finish, precision)}
+        _multiply(
+            ceil_div(count, tiles.rows) * ceil_div(length, strip),
+            *(out, parts, self.counters, count, length, steps, *numbers),
+            *(*self._staged[:-1], self._y_start, self._frame),
+            TILES=tiles,
+            TRUSTED=_trusted(rows, metric),
+            STEP=vector_for(length),
+            **constants,
+            **tiles.options,
+        )
+        _mend(
+            warp_programs(len(parts)),
+            *(out, parts, self.counters, length, strip, *numbers),
+            *(rows.values, rows.units, others.values, others.units),
+            *(self._staged.hashes, self._y_start),
+            BATCH=form.warp_rows,
+            **constants,
+            num_warps=1,
+        )
+        return out
+
+
 def pairwise(rows: Rows, others: Rows, metric: Metric, finish: Finish | None) -> Array:
-    (count, width), length, precision = rows.values.shape, len(others.values), rows.precision
     if is_narrow(others, metric):
         return narrow_matrix(rows, others, metric, finish)
-    form, card = form_of(rows), current_card()
-    tiles = matrix_tiles(card.architecture, width, metric, precision)
-    # Centring could make unit rows longer, and a cosine's error grows with their lengths.
-    is_centred = not (metric.product or metric.unit_rows)
-    frame, counters = find_frame(others) if is_centred else (None, new_counters())
-    staged, y_start = stage(rows, others, frame, counters, tiles, metric)
+    product = _Product(rows, others, metric, finish)
     is_staged = moment()
-
-    steps = tiles.steps_for(count, length, card.multiprocessors)
-    strip = steps * tiles.others
-    out = cp.empty((count, length), precision.dtype)
-    parts = cp.empty(count * ceil_div(length, min(strip, MENDED.value)), np.int64)
-    numbers = kernel_numbers(finish, precision)
-    constants = {"FORM": form, "METRIC": metric, "FINISH": kernel_function(finish, precision)}
-    _multiply(
-        ceil_div(count, tiles.rows) * ceil_div(length, strip),
-        *(out, parts, counters, count, length, steps, *numbers, *staged[:-1], y_start, frame),
-        TILES=tiles,
-        TRUSTED=_trusted(rows, metric),
-        STEP=vector_for(length),
-        **constants,
-        **tiles.options,
-    )
-    _mend(
-        warp_programs(len(parts)),
-        *(out, parts, counters, length, strip, *numbers),
-        *(rows.values, rows.units, others.values, others.units, staged.hashes, y_start),
-        BATCH=form.warp_rows,
-        **constants,
-        num_warps=1,
-    )
-    require_finite(counters, after=is_staged)
+    out = product.entries(rows)
+    require_finite(product.counters, after=is_staged)
     return out
+
+
+class Gram:
+    """All the rows are staged once, behind a place for those whose lines are asked for."""
+
+    def __init__(self, rows: Rows, metric: Metric, finish: Finish | None, most: int) -> None:
+        self._rows, self._given = rows, (rows, metric, finish)
+        is_staged = not is_narrow(rows, metric)
+        self._product = _Product(rows.take(slice(most)), *self._given) if is_staged else None
+
+    def lines(self, ids: Array) -> Array:
+        chosen = self._rows.take(ids)
+        if self._product is None:
+            return narrow_matrix(chosen, *self._given)
+        self._product.replace(chosen)
+        return self._product.entries(chosen)

@@ -1,0 +1,80 @@
+"""Workers, memory, the cache and faults change no bit of an SVC."""
+
+import tracemalloc
+
+import dask.array as da
+import dask.config
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from distgpu import SVC
+from distgpu.runtime import progress
+from distgpu.runtime.jobs import preview
+from distgpu.svm.smo import Solver
+from tests.faults.jobs import Events
+from tests.oracles import assert_same_arrays
+from tests.shelved_jobs import limited
+from tests.svm.helpers import classes, outcome
+
+
+class Stopped(Exception):
+    pass
+
+
+def interrupt(monkeypatch, model, X, y, rounds):
+    """Leave a checkpoint from the middle of a pair."""
+    step, left = Solver.step, iter(range(rounds))
+
+    def failing(*args):
+        if next(left, None) is None:
+            raise Stopped
+        return step(*args)
+
+    with monkeypatch.context() as patch, dask.config.set({"distgpu.snapshot-share": 1e12}):
+        patch.setattr(Solver, "step", failing)
+        with pytest.raises(Stopped):
+            model.fit(X, y)
+
+
+def test_three_workers_give_the_same_and_resume_what_one_began(client, monkeypatch, tmp_path):
+    (X, y), events = classes(900, 5, np.float32), Events()
+    y = np.array(list("abcde"), object)[y]
+    model, lazy = SVC(checkpoint=tmp_path), da.from_array(X, (170, -1))
+    expected = outcome(SVC().fit(X, y), X)
+    interrupt(monkeypatch, model, X, y, rounds=2)
+    with progress.listening(events.append):
+        model.fit(lazy, da.from_array(y, 400))
+    assert events.worker_counts == [3] and progress.RESUMING in events
+    assert_same_arrays(outcome(model, lazy), expected)
+
+
+@pytest.mark.parametrize("k", [2, 3])
+def test_a_failed_fit_resumes_within_a_pair(backend, monkeypatch, tmp_path, k):
+    (X, y), model = classes(1200, k, np.float32), SVC(checkpoint=tmp_path)
+    expected, start, begun = outcome(SVC().fit(X, y), X), Solver.start, []
+    interrupt(monkeypatch, model, X, y, rounds=2)
+    monkeypatch.setattr(Solver, "start", lambda *args: begun.append(args) or start(*args))
+    assert_same_arrays(outcome(model.fit(X, y), X), expected)
+    assert len(begun) == len(model.intercept_) - 1
+    # Other labels on the same rows are another job.
+    assert_array_equal(model.fit(X, y[::-1]).dual_coef_, SVC().fit(X, y[::-1]).dual_coef_)
+
+
+@pytest.mark.parametrize(("k", "width"), [(2, 6), (4, 300)])
+def test_the_least_memory_is_enough_and_gives_the_same(k, width):
+    (X, y), model = classes(2000, k, np.float32, width), SVC()
+    with dask.config.set({"distgpu.backend": "cpu"}):
+        expected, lazy = outcome(model.fit(X, y), X[:50]), da.from_array(X, (300, -1))
+        least = preview(model.job_for_fit(lazy, y))["this process"][1].least_bytes
+        with limited(least - 1), pytest.raises(MemoryError, match="trains a pair of classes"):
+            model.fit(lazy, y)
+        tracemalloc.start()
+        try:
+            with limited(least):
+                model.fit(lazy, y)
+            assert tracemalloc.get_traced_memory()[1] <= least
+        finally:
+            tracemalloc.stop()
+        assert_same_arrays(outcome(model, X[:50]), expected)
+        assert_array_equal(model.decision_function(X)[7:50], expected[-2][7:])
