@@ -14,13 +14,14 @@ from distgpu.distances.choices import require_choice
 from distgpu.hdbscan import prediction
 from distgpu.hdbscan.centres import CENTRES, centroids, medoids
 from distgpu.hdbscan.hierarchy import Exits, Hierarchy, as_records, cut
-from distgpu.hdbscan.jobs import RESULTS, Order, cluster_table, lists_job, rows_job
+from distgpu.hdbscan.jobs import RESULTS, Fitting, Order, cluster_table, fitting_graph, fitting_rows
 from distgpu.hdbscan.membership import Partings, exemplars
 from distgpu.hdbscan.parameters import checked_size, order_for, require_distance
 from distgpu.hdbscan.prediction import Blending, Placing, Space
 from distgpu.hdbscan.selection import Selection
 from distgpu.kmeans.parameters import require_integer
 from distgpu.neighbors.given import Given
+from distgpu.neighbors.graph import Graph
 from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.fitted import Fitted
 from distgpu.runtime.inputs import Home, Input, as_input, is_dask
@@ -47,7 +48,8 @@ class HDBSCAN(ClusterMixin, Fitted):
     max_cluster_size : int
         Of those that "eom" chooses.
     metric : str
-        As for `pairwise_distances`, but for inner_product and kl_divergence. A graph has its own.
+        As for `pairwise_distances`, but for inner_product and kl_divergence. With "precomputed",
+        `X` is a symmetric matrix of distances. A graph has its own metric.
     metric_params : dict
         The `p` of "minkowski".
     alpha : float
@@ -133,18 +135,17 @@ class HDBSCAN(ClusterMixin, Fitted):
 
     def fit(self, X: Any, y: None = None) -> Self:
         """Cluster the rows of `X`: an array, Dataset, path or `Graph`."""
-        given, order, job = self._request(X)
+        given, order, (job, *source) = self._request(X)
         parameters = self.get_params(deep=False)
         identity = {"min_samples": order.min_samples, "alpha": order.alpha}
         identity |= {name: parameters[name] for name in ("metric", "metric_params")}
         checkpoint = checkpoint_for(parameters.pop("checkpoint"), job, identity)
-        learnt, results = run_shelved(job, cluster_table, order, checkpoint=checkpoint)
+        learnt, results = run_shelved(job, cluster_table, order, *source, checkpoint=checkpoint)
         arrays = zip((*RESULTS, *TREE), (*results, *learnt.tree), strict=True)
         self.__dict__.update({f"{name}_": array for name, array in arrays})
         self.minimum_spanning_tree_ = self.minimum_spanning_tree_[:-1]
         self.tree_labels_, self.n_clusters_ = learnt.labels, int(learnt.labels.max()) + 1
-        is_approximate = given.graph and getattr(given.graph, "method", "") != "exact"
-        self.n_unproven_edges_ = len(self.labels_) - 1 if is_approximate else int(learnt.unproven)
+        self.n_unproven_edges_ = _unproven(given.graph, learnt.unproven) if given.graph else 0
         self._remember(given, parameters)
         self._find_centres()
         return self
@@ -202,7 +203,7 @@ class HDBSCAN(ClusterMixin, Fitted):
 
     def jobs_for_fit(self, X: Any) -> list[Job]:
         """What `fit` would run, for a memory plan. This reads no rows."""
-        return [self._request(X)[2]]
+        return [self._request(X)[2].job]
 
     def job_for_predict(self, X: Any) -> Job:
         """What `predict` would run, for a memory plan."""
@@ -217,7 +218,12 @@ class HDBSCAN(ClusterMixin, Fitted):
         model._remember(self._request(X)[0], self.get_params(deep=False))
         return model
 
-    def _request(self, X: Any) -> tuple[Given, Order, Job]:
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.metric == "precomputed"
+        return tags
+
+    def _request(self, X: Any) -> tuple[Given, Order, Fitting]:
         order = order_for(self.get_params(deep=False))
         if self.store_centers is not None:
             require_choice("store_centers", self.store_centers, CENTRES)
@@ -228,20 +234,20 @@ class HDBSCAN(ClusterMixin, Fitted):
         given = Given.of(X, takes_sparse=False)
         assert isinstance(given.rows, Input)
         given.require_others(max(order.min_samples - 1, 1), f"min_samples={order.min_samples}")
+        if self.store_centers and (given.graph or not order.distance):
+            raise ValueError("store_centers needs the rows, and X has only distances.")
         if not given.graph:
-            return given, order, rows_job(given.rows, order)
+            return given, order, fitting_rows(given.rows, order)
         require_distance(given.graph.metric, "The metric of X's graph")
-        if self.store_centers:
-            raise ValueError("store_centers needs the rows, and X is a graph. Leave it out.")
-        indices = as_input(given.graph.indices, "X's graph")
-        return given, order._replace(distance=None), lists_job(given.rows, indices)
+        return given, order, fitting_graph(given.rows, as_input(given.graph.indices, "X's graph"))
 
     def _remember(self, given: Given, parameters: dict[str, Any]) -> None:
         self._fitted_parameters, self.rows_ = parameters, None
         if not given.graph:
             assert isinstance(given.rows, Input)
             self._check_columns(given.data, data := given.rows.data, reset=True)
-            self.rows_ = data.to_dask() if isinstance(data, Dataset) else data
+            if self._order.distance:
+                self.rows_ = data.to_dask() if isinstance(data, Dataset) else data
 
     def _find_centres(self) -> None:
         self.centroids_ = self.medoids_ = None
@@ -257,8 +263,8 @@ class HDBSCAN(ClusterMixin, Fitted):
         check_is_fitted(self)
         if self.rows_ is None:
             raise ValueError(
-                "This HDBSCAN was fitted to a graph, so it has no rows to measure from. Fit it to "
-                "the rows."
+                "This HDBSCAN was fitted to a graph or to distances, so it has no rows to measure "
+                "from. Fit it to the rows."
             )
         return as_input(self.rows_, "the fitted data")
 
@@ -296,3 +302,8 @@ def _no_memberships(rows: Input) -> Any:
 
 def _on_host(array: Any) -> np.ndarray:
     return to_host(Input("a result", array, Home.LAZY).in_memory() if is_dask(array) else array)
+
+
+def _unproven(graph: Graph, count: int) -> int:
+    """Lists that may lack a neighbour prove nothing."""
+    return count if getattr(graph, "method", None) == "exact" else len(graph.indices) - 1

@@ -4,27 +4,24 @@ The rows and their search are spread over the workers. Each worker holds all the
 grows the same forest.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.cpu.dendrogram import point_away_from_first
-from distgpu.backend.density import Edges
 from distgpu.backend.metrics import EUCLIDEAN, Distance
 from distgpu.backend.precision import power_of_two, precision_for
 from distgpu.backend.protocol import Array
-from distgpu.backend.selection import Neighbours
-from distgpu.hdbscan.boruvka import Finder, Forest, grow
-from distgpu.hdbscan.bridges import Bridges
+from distgpu.hdbscan.boruvka import Forest, grow
 from distgpu.hdbscan.hierarchy import Hierarchy, condensed, outlier_scores
 from distgpu.hdbscan.reachability import Reachability, first_forest
 from distgpu.hdbscan.selection import Rule, Selection, select
-from distgpu.neighbors.book import Book, Goal
-from distgpu.neighbors.build import Builder
+from distgpu.hdbscan.sources import ENTRY_BYTES, FromGraph, FromMatrix, FromRows, Source
+from distgpu.neighbors.book import Goal
 from distgpu.neighbors.jobs import graph_job
-from distgpu.neighbors.ladder import Progress
-from distgpu.runtime.block import Block
 from distgpu.runtime.inputs import Input
 from distgpu.runtime.job import Job, Shelving, Work
 from distgpu.runtime.progress import Advanced, report
@@ -35,6 +32,7 @@ SPARE_NEIGHBOURS = 16
 """Those past a row's core distance let the graph prove most edges."""
 ROUND_BYTES, TREE_BYTES = 160, 240
 """For each row: in a round beside the known edges, and on the host while the tree is condensed."""
+AMPLE_ROWS = 1024
 RESULTS = (
     "labels",
     "probabilities",
@@ -54,12 +52,17 @@ class Order(NamedTuple):
     alpha: float
     rule: Rule
     distance: Distance | None
-    """None if the job's rows are a graph's distances, and its companion the indices."""
+    """None if the rows are precomputed distances."""
 
-    def goal(self, n_rows: int) -> Goal:
-        assert self.distance
-        k = min(self.min_samples - 1 + SPARE_NEIGHBOURS, n_rows - 1)
-        return Goal(self.distance, k, "exact", 1.0, 0)
+    def list_length(self, n_rows: int) -> int:
+        return min(self.min_samples - 1 + SPARE_NEIGHBOURS, n_rows - 1)
+
+
+class Fitting(NamedTuple):
+    job: Job
+    source: Callable[[Table, int], Source]
+    held_bytes: int
+    """Of the job's room, what the forest takes."""
 
 
 class Learnt(NamedTuple):
@@ -67,41 +70,53 @@ class Learnt(NamedTuple):
     labels: np.ndarray
     """Of the tree's clusters."""
     unproven: int
+    """How many edges the lists alone did not prove."""
 
 
-def rows_job(rows: Input, order: Order) -> Job:
-    goal = order.goal(rows.shape[0])
-    return _with_forest(graph_job(rows, goal), goal.k)
+def fitting_rows(rows: Input, order: Order) -> Fitting:
+    (n_rows, width), k = rows.shape, order.list_length(rows.shape[0])
+    if order.distance:
+        goal = Goal(order.distance, k, "exact", 1.0, 0)
+        return _with_forest(graph_job(rows, goal), k, partial(FromRows, goal))
+    if n_rows != width:
+        raise ValueError(f"With metric='precomputed', X must be square, not {n_rows} x {width}.")
+    return _with_forest(_lone_job(rows, ENTRY_BYTES * n_rows), k, partial(FromMatrix, k))
 
 
-def lists_job(distances: Input, indices: Input) -> Job:
-    """It runs on one device."""
-    (n_rows, k), precision = distances.shape, precision_for(distances.dtype)
-    shelving = Shelving(0, False, 0, 0, stays=True, row_step=power_of_two(2 * n_rows))
-    work = Work(1, (), 0, method="within room", shelving=shelving)
-    return _with_forest(Job(distances, EUCLIDEAN, precision, work, None, (indices,)), k)
+def fitting_graph(distances: Input, indices: Input) -> Fitting:
+    job = _lone_job(distances, 0)._replace(companions=(indices,))
+    return _with_forest(job, distances.shape[1], FromGraph)
 
 
-def _forest_bytes(n_rows: int, k: int, real: np.dtype) -> int:
-    """The lists and the edges that are made of them, or two sets of edges."""
-    return n_rows * ((k + 1) * (24 + 4 * real.itemsize) + ROUND_BYTES)
+def _lone_job(distances: Input, row_bytes: int) -> Job:
+    """It runs on one device, and works on some rows at a time."""
+    n_rows, precision = distances.shape[0], precision_for(distances.dtype)
+    least, ample = row_bytes, row_bytes * min(n_rows, AMPLE_ROWS)
+    shelving = Shelving(0, False, least, ample, stays=True, row_step=power_of_two(n_rows))
+    return Job(
+        distances, EUCLIDEAN, precision, Work(1, (), 0, method="within room", shelving=shelving)
+    )
 
 
-def _with_forest(job: Job, k: int) -> Job:
+def _with_forest(job: Job, k: int, source: Callable[[Table, int], Source]) -> Fitting:
+    """It holds the lists and the edges that are made of them, or later two sets of edges."""
     n_rows, real, work = job.rows.shape[0], job.precision.dtype, job.work
     assert work.shelving
-    size, whole = _forest_bytes(n_rows, k, real), np.dtype(np.int32)
+    size, whole = n_rows * ((k + 1) * (24 + 4 * real.itemsize) + ROUND_BYTES), np.dtype(np.int32)
     shelving = work.shelving._replace(
         least_bytes=work.shelving.least_bytes + size, ample_bytes=work.shelving.ample_bytes + size
     )
     results = whole, real, real, real, real, whole, real, np.dtype((float, (3,)))
     host = work.host_bytes + n_rows * TREE_BYTES
-    return job._replace(work=work._replace(results=results, host_bytes=host, shelving=shelving))
+    work = work._replace(results=results, host_bytes=host, shelving=shelving)
+    return Fitting(job._replace(work=work), source, size)
 
 
-def cluster_table(table: Table, order: Order) -> tuple[Learnt, RowResults]:
+def cluster_table(
+    table: Table, order: Order, source: Callable[[Table, int], Source], held_bytes: int
+) -> tuple[Learnt, RowResults]:
     report(Advanced("reading"))
-    forest = _spanning_forest(table, order)
+    forest = _spanning_forest(table, order, source(table, table.shelves.room - held_bytes))
     report(Advanced("condensing"))
     rising = table.backend.xp.argsort(forest.heights, kind="stable")
     pairs, heights = to_host(forest.pairs[rising]).astype(np.int64), to_host(forest.heights[rising])
@@ -116,11 +131,11 @@ def cluster_table(table: Table, order: Order) -> tuple[Learnt, RowResults]:
     def results(own: range) -> list[Array]:
         return [table.backend.asarray(array[own.start : own.stop].copy()) for array in arrays]
 
-    return Learnt(tree, labels, 0 if order.distance else forest.unproven), results
+    return Learnt(tree, labels, int(forest.unproven)), results
 
 
-def _spanning_forest(table: Table, order: Order) -> Forest:
-    backend, source = table.backend, _Rows(table, order) if order.distance else _Lists(table)
+def _spanning_forest(table: Table, order: Order, source: Source) -> Forest:
+    backend = table.backend
 
     def start() -> Forest:
         return first_forest(backend, source.lists(), order.min_samples, order.alpha)
@@ -131,48 +146,3 @@ def _spanning_forest(table: Table, order: Order) -> Forest:
         return grow(backend, source.finder(reachability), forest)
 
     return table.iterate(Forest, start, step)
-
-
-class _Rows:
-    def __init__(self, table: Table, order: Order) -> None:
-        goal = order.goal(table.n_rows)
-        self._table, self._book = table, Book(table, goal, goal.k)
-
-    def lists(self) -> Neighbours:
-        table, builder = self._table, Builder(self._book)
-        lists = self._book.costs, self._book.entries
-        table.iterate(Progress, builder.ladder.first_state, builder.step, shelves=lists)
-        costs, entries = table.shelves.take(range(table.n_rows), *lists)
-        return Neighbours(costs, entries >> 1)
-
-    def finder(self, reachability: Reachability) -> Finder:
-        table = self._table
-        held = _forest_bytes(table.n_rows, self._book.length, table.precision.dtype)
-        return Bridges(self._book, reachability, table.shelves.room - held).find
-
-
-class _Lists:
-    """A graph's edges are taken to be all that there are."""
-
-    def __init__(self, table: Table) -> None:
-        self._table, self._xp, self._real = table, table.backend.xp, table.precision.dtype
-        self._distances = table.shelves.of_rows(_checked_distances).array
-
-    def lists(self) -> Neighbours:
-        (ids,) = self._table.companions(range(n_rows := self._table.n_rows))
-        if int(ids.min()) < 0 or int(ids.max()) >= n_rows:
-            raise ValueError("X's graph has a neighbour that is no row. Build it anew.")
-        distances = self._xp.abs(self._distances.astype(self._real, copy=False))  # no -0.0
-        return Neighbours(distances, ids.astype(np.int64, copy=False))
-
-    def finder(self, reachability: Reachability) -> Finder:
-        def find_none(rows: Array, components: Array) -> tuple[Array, Edges]:
-            return rows, Edges(rows.astype(np.int32), self._xp.full(len(rows), np.inf, self._real))
-
-        return find_none
-
-
-def _checked_distances(block: Block) -> Array:
-    if (is_bad := ~(block.values >= 0)).any():
-        block.origin.refuse(int(is_bad.any(axis=1).argmax()), "a distance that is negative or NaN")
-    return block.values

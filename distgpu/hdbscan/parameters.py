@@ -32,13 +32,11 @@ def require_distance(metric: str, owner: str = "metric") -> None:
         raise ValueError(f"{owner} is {metric}, and HDBSCAN needs a distance, such as cosine.")
 
 
-def _distance(metric: str, options: Any) -> Distance:
-    if isinstance(metric, str) and metric == "precomputed":
-        raise ValueError(
-            "metric='precomputed' is not supported. Pass the rows, or a Graph from knn_graph."
-        )
+def _distance(metric: str, options: Any) -> Distance | None:
     if options and (metric != "minkowski" or not isinstance(options, dict) or {*options} != {"p"}):
         raise ValueError(f"metric_params can only give minkowski its p, and is {options!r}.")
+    if metric == "precomputed":
+        return None
     distance = distance_for(metric, options["p"] if options else 2)
     require_distance(metric)
     return distance

@@ -40,15 +40,16 @@ def test_a_failed_fit_resumes_from_its_checkpoint(backend, monkeypatch, tmp_path
         patch.setattr(Bridges, "find", None)
         with pytest.raises(TypeError):
             model.fit(X)
-    monkeypatch.setattr("distgpu.hdbscan.jobs.Builder", None)
+    monkeypatch.setattr("distgpu.hdbscan.sources.Builder", None)
     assert_same_arrays(outcome(model.fit(X)), expected)
 
 
-@pytest.mark.parametrize("is_graph", [False, True])
-def test_the_least_memory_is_enough_and_less_is_refused(is_graph):
+@pytest.mark.parametrize("kind", ["euclidean", "manhattan", "precomputed", "graph"])
+def test_the_least_memory_is_enough_and_less_is_refused(kind):
     with dask.config.set({"distgpu.backend": "cpu"}):
-        data = distgpu.knn_graph(X, 30) if is_graph else X
-        expected = outcome(model := HDBSCAN().fit(data))
+        data = distgpu.pairwise_distances(X, metric="l1") if kind == "precomputed" else X
+        data = distgpu.knn_graph(X, 30) if kind == "graph" else data
+        expected = outcome(model := HDBSCAN(metric=kind.replace("graph", "l2")).fit(data))
         least = preview(model.jobs_for_fit(data)[0])["this process"][1].least_bytes
         tracemalloc.start()
         try:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from scipy.spatial.distance import pdist, squareform
 from sklearn import cluster
 from sklearn.metrics import adjusted_rand_score
 from sklearn.utils.estimator_checks import check_estimator
@@ -80,6 +81,22 @@ def test_a_row_counts_itself_and_only_ties_differ(backend, min_samples):
     assert adjusted_rand_score(ours.labels_, theirs.labels_) > 0.98
 
 
+def test_a_matrix_of_distances_gives_what_its_rows_do(backend):
+    matrix = squareform(pdist(X))
+    ours, expected = HDBSCAN(5, 4, metric="precomputed").fit(matrix), HDBSCAN(5, 4).fit(X)
+    assert_allclose(*(model.minimum_spanning_tree_[:, 2] for model in (ours, expected)))
+    assert adjusted_rand_score(ours.labels_, expected.labels_) == 1
+    matrix[:9, 9:] = matrix[9:, :9] = np.inf
+    assert_array_equal(HDBSCAN(10, 4, metric="precomputed").fit_predict(matrix)[:9], -1)
+
+
+def test_rows_too_far_apart_for_their_type(backend):
+    rows = np.concatenate([X[:40] * 1e33 + side * 3e38 for side in (-1, 1)]).astype(np.float32)
+    model = HDBSCAN(30, 3).fit(rows)
+    assert adjusted_rand_score(model.labels_, np.arange(80) // 40) == 1
+    assert np.isinf(model.minimum_spanning_tree_[-1, 2])
+
+
 def test_far_blobs(backend):
     rows, classes = blobs(np, 1000, 30, 5)
     assert adjusted_rand_score(HDBSCAN(25, 5).fit_predict(rows), classes) == 1
@@ -141,7 +158,8 @@ def _spoilt(name, value):
         ({"cluster_selection_method": "top"}, X, "one of eom, leaf"),
         ({"allow_single_cluster": "no"}, X, "True or False"),
         ({"alpha": 0}, X, "alpha must be above 0"),
-        ({"metric": "precomputed"}, X, "'precomputed' is not supported"),
+        ({"metric": "precomputed"}, X, "must be square"),
+        ({"metric": "precomputed"}, np.tri(9), "must be symmetric"),
         ({"metric": "inner_product"}, X, "needs a distance"),
         ({"metric_params": {"V": 1}}, X, "metric_params can only"),
         ({}, Graph({"metric": "inner_product"}, {}, [np.ones((9, 5))] * 2), "needs a distance"),

@@ -6,11 +6,12 @@ import triton
 import triton.language as tl
 
 from distgpu.backend.density import Edges
-from distgpu.backend.gpu.launch import Kernel, ceil_div
+from distgpu.backend.gpu.launch import WARP, Kernel, ceil_div
 from distgpu.backend.gpu.rows import INFINITY, tile_slots
 from distgpu.backend.protocol import Array
 
-EDGES, ROWS, COLUMNS = tl.constexpr(1024), tl.constexpr(64), tl.constexpr(32)
+EDGES, ROWS, COLUMNS = tl.constexpr(256), tl.constexpr(64), tl.constexpr(32)
+"""With more than one edge a thread, Triton would shuffle them to meet what they gather."""
 
 
 @triton.jit
@@ -52,7 +53,17 @@ def lightest_edges(edges: Edges, components: Array, count: int) -> Array:
     lightest = cp.full(count, np.iinfo(bits.dtype).max, bits.dtype)
     chosen, programs = cp.full(count, ends.size, np.int64), ceil_div(ends.size, EDGES.value)
     for out in None, chosen:
-        _offer_edges(programs, out, lightest, ends, bits, components, ends.size, ends.shape[1])
+        _offer_edges(
+            programs,
+            out,
+            lightest,
+            ends,
+            bits,
+            components,
+            ends.size,
+            ends.shape[1],
+            num_warps=EDGES.value // WARP,
+        )
     return chosen
 
 
