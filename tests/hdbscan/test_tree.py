@@ -9,11 +9,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.spatial.distance import pdist, squareform
 from sklearn import cluster
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, pairwise_distances
 from sklearn.utils.estimator_checks import check_estimator
 
 from benchmarks.benchdata import blobs
 from distgpu import HDBSCAN, Graph, knn_graph
+from distgpu.backend.metrics import DISTANCES
+from distgpu.backend.precision import FLOAT64
+from distgpu.backend.select import get_backend
+from distgpu.distances.neighbours import Search
 from tests.hdbscan.helpers import check_tree, outcome, patches
 from tests.oracles import assert_same_arrays
 from tests.spectral.helpers import graph_of
@@ -178,3 +182,18 @@ def test_refusals(options, data, message):
 def test_scikit_learn_conventions():
     with dask.config.set({"distgpu.backend": "cpu"}):
         check_estimator(HDBSCAN(), on_skip=None)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize("room", [1 << 14, 1 << 24])
+def test_a_search_with_limits_lists_only_what_is_before_them(metric, room):
+    limits, search = (
+        np.array([0, 1, 3, 4, 90, 400]),
+        Search(DISTANCES[metric].measure, 4, FLOAT64, room),
+    )
+    costs, ids = search.best(get_backend("cpu"), X[-6:] + 1, X, limits=limits)
+    expected = np.where(
+        np.arange(400) < limits[:, None], pairwise_distances(X[-6:] + 1, X, metric), np.inf
+    )
+    assert_allclose(costs, np.sort(expected)[:, :4])
+    assert_allclose(costs, np.take_along_axis(expected, ids, 1))
