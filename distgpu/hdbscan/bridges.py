@@ -4,9 +4,6 @@ With the rows sorted by component, those of the earlier components come before s
 search with limits, and another in the reverse order, meet all the rows of the other components.
 """
 
-import math
-from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +11,6 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.density import Edges
 from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
-from distgpu.distances.neighbours import Search
 from distgpu.hdbscan.reachability import Reachability
 from distgpu.neighbors.book import SEARCH_BYTES, Book
 from distgpu.neighbors.costs import rates_of
@@ -55,45 +51,38 @@ class Bridges:
         while len(unsure):
             ends, weights, is_sure = self._shared_out(rows[unsure], order, limits[unsure], k)
             edges.ends[unsure], edges.weights[unsure] = ends, weights
-            unsure, k = unsure[~is_sure], k * GROWTH
+            unsure, k = unsure[~is_sure], min(k * GROWTH, len(order))
         return edges
 
     def _shared_out(self, rows: Array, order: Array, limits: Array, k: int) -> list[Array]:
-        """Each worker takes a part of each batch, and all get the results."""
+        """Each worker takes a part of each batch, and all get the results. Limits never fall."""
         book, peers = self._book, self._book.table.peers
-        parts: list[Any] = []
-        longest = max(1, int(self._room / book.batch_bytes(k) / 2))
-        search = book.search(k)._replace(room=min(SEARCH_BYTES, self._room // 3))
-        for batch in runs(range(len(rows)), longest * peers.size):
-            share = math.ceil(len(batch) / peers.size)
-            own = batch[peers.rank * share :][:share]
-            asking, own_limits = (array[own.start : own.stop] for array in (rows, limits))
-            met = order[: int(limits[batch.stop - 1])]
-            lists = self._nearest(search, asking, met, own_limits, longest)
-            found = lists and self._best_of(asking, lists, own_limits <= k)
-            if peers.size > 1:
-                parts += filter(None, peers.share(found and list(map(to_host, found))))
-            else:
-                parts.append(found)
-        columns = zip(*parts, strict=True)
+        parts: list[list[Array]] = []
+        for batch in runs(range(len(rows)), self._fitting(k) * peers.size):
+            own = peers.ranges(len(batch))[peers.rank]
+            asking, reach = (array[batch.start : batch.stop][own] for array in (rows, limits))
+            lists = self._nearest(asking, order[: int(limits[batch.stop - 1])], reach, k)
+            found = self._best_of(asking, lists, reach <= k) if lists else []
+            parts += peers.share(list(map(to_host, found))) if peers.size > 1 else [found]
+        columns = zip(*filter(None, parts), strict=True)
         return [self._xp.concatenate(list(map(book.backend.asarray, own))) for own in columns]
 
-    def _nearest(
-        self, search: Search, rows: Array, met: Array, limits: Array, longest: int
-    ) -> Neighbours | None:
-        """A worker with no rows must still answer the others."""
-        book, best = self._book, []
+    def _nearest(self, rows: Array, met: Array, limits: Array, k: int) -> Neighbours | None:
+        """None for a worker with no rows, which must still answer the others."""
+        book, backend, best = self._book, self._book.backend, None
+        search = book.search(k)._replace(room=min(SEARCH_BYTES, self._room // 3))
         (queries,) = book.shelves.take(rows, book.rows)
-        for run in runs(range(len(met)), longest):
-            (others,) = book.shelves.take(
-                met[run.start : run.stop] if len(rows) else rows, book.rows
-            )
+        for run in runs(range(len(met)), self._fitting(0)):
+            wanted = met[run.start : run.stop] if len(rows) else rows
+            (others,) = book.shelves.take(wanted, book.rows)
             if len(rows):
-                best.append(
-                    search.best(book.backend, queries, others, run.start, limits - run.start)
-                )
-                best = [reduce(partial(search.merge, book.backend), best)]
-        return Neighbours(best[0].costs, met[best[0].ids]) if best else None
+                found = search.best(backend, queries, others, run.start, limits - run.start)
+                best = search.merge(backend, best, found) if best else found
+        return best and Neighbours(best.costs, met[best.ids])
+
+    def _fitting(self, k: int) -> int:
+        """How many rows a side of a search may have, with `k` neighbours for each."""
+        return max(1, int(self._room / self._book.batch_bytes(k) / 2))
 
     def _best_of(self, rows: Array, lists: Neighbours, has_met_all: Array) -> list[Array]:
         """Each list's lightest edge, and whether none beyond the list can be lighter."""

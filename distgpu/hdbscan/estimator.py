@@ -249,6 +249,12 @@ class HDBSCAN(ClusterMixin, Fitted):
             if self._order.distance:
                 self.rows_ = data.to_dask() if isinstance(data, Dataset) else data
 
+    def _learnt(self, *names: str) -> dict[str, Any]:
+        arrays = super()._learnt(*names)
+        if "rows" in arrays and arrays["rows"].dtype.name == "bfloat16":  # which Zarr lacks
+            arrays["rows"] = arrays["rows"].astype(np.float32)
+        return arrays
+
     def _find_centres(self) -> None:
         self.centroids_ = self.medoids_ = None
         if self.store_centers:

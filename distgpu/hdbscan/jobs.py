@@ -93,9 +93,8 @@ def _lone_job(distances: Input, row_bytes: int) -> Job:
     n_rows, precision = distances.shape[0], precision_for(distances.dtype)
     least, ample = row_bytes, row_bytes * min(n_rows, AMPLE_ROWS)
     shelving = Shelving(0, False, least, ample, stays=True, row_step=power_of_two(n_rows))
-    return Job(
-        distances, EUCLIDEAN, precision, Work(1, (), 0, method="within room", shelving=shelving)
-    )
+    work = Work(1, (), 0, method="within room", shelving=shelving)
+    return Job(distances, EUCLIDEAN, precision, work)
 
 
 def _with_forest(job: Job, k: int, source: Callable[[Table, int], Source]) -> Fitting:

@@ -3,6 +3,7 @@
 import pickle
 
 import dask.array as da
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -56,6 +57,12 @@ def test_lazy_saved_and_pickled_models_answer_alike(backend, tmp_path):
     for other in lazy, loaded, pickle.loads(pickle.dumps(loaded)):
         found = answers(distgpu.hdbscan, other, da.from_array(NEW, (30, -1)))
         assert_same_arrays(outcome(other) + found, expected)
+
+
+def test_bfloat16_rows_are_saved(tmp_path):
+    model = HDBSCAN(8).fit(X.astype(ml_dtypes.bfloat16))
+    model.save(tmp_path / "model")
+    assert_array_equal(distgpu.load(tmp_path / "model").predict(NEW), model.predict(NEW))
 
 
 def test_workflow_steps(tmp_path):
