@@ -10,7 +10,7 @@ from distgpu.runtime.progress import Advanced, report
 from distgpu.tsne.repulsion import Repulsion
 
 EXAGGERATED_STEPS, ROUND_STEPS = 250, 50
-EARLY_MOMENTUM, LATE_MOMENTUM = 0.5, 0.8
+EARLY_MOMENTUM, MOMENTUM = 0.5, 0.8
 FARTHEST = 1e9
 """Beyond it, float32 loses the square of a similarity."""
 
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     origin: int
     """A digest of the indices and the start. The distances alone choose a snapshot."""
     steps: int = 0
-    is_exaggerated: bool = True
+    is_early: bool = True
     divergence: float = 0.0
     least_divergence: float | None = None
     least_at: int = 0
@@ -52,30 +52,32 @@ class Descent:
         return Motion(positions, self._xp.zeros_like(positions), self._xp.ones_like(positions))
 
     def round(self, last: Layout) -> Layout:
-        """Some steps, and then the decision whether to end the exaggeration, or the descent."""
+        """Some steps, and then the decision how to go on."""
         schedule, motion = self._schedule, Motion(*(array.copy() for array in last[:3]))
-        pace = Pace(1.0, LATE_MOMENTUM, schedule.learning_rate)
-        if last.is_exaggerated:
-            pace = Pace(schedule.early_exaggeration, EARLY_MOMENTUM, schedule.learning_rate)
+        phase = (schedule.early_exaggeration, EARLY_MOMENTUM) if last.is_early else (1.0, MOMENTUM)
+        pace = Pace(*phase, schedule.learning_rate)
         steps = min(last.steps + ROUND_STEPS, schedule.max_iter)
         for _ in range(last.steps, steps):
             pulse.get()()
             gradient = self._operations.move(motion, *self.forces(motion.positions), pace)
-
-        divergence, is_last = self.divergence(motion.positions), steps == schedule.max_iter
+        divergence = self.divergence(motion.positions)
         report(Advanced("layout", steps, schedule.max_iter, ("KL divergence", divergence)))
+        layout = last._replace(**motion._asdict(), steps=steps, divergence=divergence)
         is_still = math.sqrt(self._xp.square(gradient).sum()) <= schedule.min_grad_norm
-        layout = last._replace(**motion._asdict(), steps=steps, divergence=divergence, done=is_last)
-        if last.is_exaggerated:
-            if is_still or steps == EXAGGERATED_STEPS:
-                return layout._replace(
-                    **self.at_rest(motion.positions)._asdict(), is_exaggerated=False
-                )
-            return layout
-        if last.least_divergence is None or divergence < last.least_divergence:
-            layout = layout._replace(least_divergence=divergence, least_at=steps)
-        is_stuck = steps - layout.least_at > max(schedule.n_iter_without_progress, 0)
-        return layout._replace(done=is_last or is_still or is_stuck)
+        layout = (self._judge_early if last.is_early else self._judge_late)(layout, is_still)
+        return layout._replace(done=layout.done or steps == schedule.max_iter)
+
+    def _judge_early(self, layout: Layout, is_still: bool) -> Layout:
+        """The exaggeration ends when its time is up, or it has no more effect."""
+        if is_still or layout.steps == EXAGGERATED_STEPS:
+            return layout._replace(**self.at_rest(layout.positions)._asdict(), is_early=False)
+        return layout
+
+    def _judge_late(self, layout: Layout, is_still: bool) -> Layout:
+        if layout.least_divergence is None or layout.divergence < layout.least_divergence:
+            layout = layout._replace(least_divergence=layout.divergence, least_at=layout.steps)
+        patience = max(self._schedule.n_iter_without_progress, 0)
+        return layout._replace(done=is_still or layout.steps - layout.least_at > patience)
 
     def forces(self, positions: Array, costs: Array | None = None) -> tuple[Array, Array]:
         """The attraction and the repulsion. A GPU works on the first while the second is queued."""

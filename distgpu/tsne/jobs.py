@@ -78,10 +78,8 @@ def lay_out(table: Table, order: Order) -> tuple[tuple[float, int], RowResults]:
 def _start(table: Table, order: Order, given: Array | None = None) -> Array:
     real = table.precision.dtype
     if given is None:
-        noise = np.random.default_rng(order.seed).standard_normal(
-            (table.n_rows, order.n_components)
-        )
-        return table.backend.asarray((START_DEVIATION * noise).astype(real))
+        random, shape = np.random.default_rng(order.seed), (table.n_rows, order.n_components)
+        return table.backend.asarray(random.normal(0, START_DEVIATION, shape).astype(real))
     start = given.astype(real)
     if order.init == "given":
         Origin("init").require_finite(table.backend, start)
