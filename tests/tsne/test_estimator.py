@@ -8,6 +8,7 @@ import dask.array as da
 import dask.config
 import numpy as np
 import pytest
+from distributed import Client
 from numpy.testing import assert_array_equal
 from sklearn.manifold import trustworthiness
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -18,6 +19,9 @@ from distgpu import TSNE
 from distgpu.runtime import progress
 from distgpu.runtime.jobs import preview
 from distgpu.tsne.descent import Descent
+from tests.faults import traps
+from tests.faults.fleet import Fleet
+from tests.faults.jobs import SETTINGS, Events
 from tests.oracles import gaussian, store
 from tests.shelved_jobs import limited
 from tests.workflow.helpers import read_record, write_array, write_workflow
@@ -171,6 +175,20 @@ def test_bad_graphs():
     graph.indices[3, 3] = len(X)
     with pytest.raises(ValueError, match="a neighbour that is no row"):
         quick().fit(graph)
+
+
+@slow
+def test_the_worker_with_the_layout_may_die(tmp_path):
+    model, events = quick(), Events()
+    expected = model.fit_transform(X)
+    with Fleet() as fleet:
+        fleet.resize(2)
+        fleet.client.run(
+            traps.Trap(tmp_path, "distgpu.tsne.descent.Descent.round", traps.die, 3).set
+        )
+        with Client(fleet.address), dask.config.set(SETTINGS), progress.listening(events.append):
+            assert_array_equal(model.fit_transform(store(tmp_path / "rows", X)).compute(), expected)
+    assert events.setbacks
 
 
 @slow
