@@ -4,7 +4,6 @@ With the rows sorted by component, those of the earlier components come before s
 search with limits, and another in the reverse order, meet all the rows of the other components.
 """
 
-
 import numpy as np
 
 from distgpu.backend.arrays import to_host
