@@ -182,20 +182,19 @@ def test_a_folder_is_replaced_whole_or_not_at_all(stored, folder):  # noqa: F811
     assert len(files(out)) == 2
 
 
-def test_no_reader_takes_half_a_folder_on_s3(stored, bucket, monkeypatch):  # noqa: F811
-    def dying(stage, name):
-        return copy_out(stage, name) if name.startswith("part-00000") else 1 / 0
+def test_a_folder_that_is_half_copied_on_s3_is_read_whole(stored, bucket, monkeypatch):  # noqa: F811
+    def dying(stage, name, *new_name):
+        return 1 / 0 if name.startswith("part-00001") else copy_out(stage, name, *new_name)
 
     copy_out = RemoteStage._copy_out
     with monkeypatch.context() as patch, pytest.raises(OSError, match="ZeroDivisionError"):
         patch.setattr(parquet_folder._RemoteParts, "_copy_out", dying)
         stored.to_parquet(f"{bucket}/out")
-    for path in f"{bucket}/out", f"{bucket}/out/*.parquet":
-        with pytest.raises(ValueError, match="its writer died"):
-            distgpu.open(path)
     assert "incomplete.distgpu.parquet" in files(f"{bucket}/out")
-    stored.to_parquet(f"{bucket}/out")
+    assert len(distgpu.open(f"{bucket}/out/*.parquet", "id")) == N
     assert_array_equal(distgpu.open(f"{bucket}/out", "id"), IDS)
+    stored[:5].to_parquet(f"{bucket}/out")
+    assert list(files(f"{bucket}/out")) == ["part-00000.distgpu.parquet"]
 
 
 def test_an_empty_selection_is_written_too(stored, tmp_path):

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 from distgpu.formats.file import File
 from distgpu.formats.location import Location
+from distgpu.formats.ownership import SAVE_ID, STAGE_PREFIX
 from distgpu.formats.patterns import split_local
+from distgpu.formats.small_files import read_start
 
 SUFFIXES = {
     "parquet": (".parquet", ".parq", ".pq"),
@@ -22,7 +24,12 @@ SUFFIXES = {
     "csv": (".csv", ".tsv"),
 }
 INCOMPLETE = "incomplete.distgpu.parquet"
-"""While an object store's folder has this file, which is no Parquet, every reader of it fails."""
+"""It names the hidden subfolder from which an object store's parts are being copied.
+
+It is no Parquet, so other readers of the folder fail.
+"""
+PART = re.compile(r"part-\d+\.distgpu\.parquet")
+_NOTE_BYTES = 256
 
 _FORMATS = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
 _SIGNATURES = {
@@ -102,11 +109,27 @@ def entries_at(location: Location) -> list[Entry]:
             found = _matching(location)
         else:
             raise FileNotFoundError(f"{location} does not exist. Check the path.")
+        found = _with_staged_parts(found)
     return sorted(_data_among(found, location), key=lambda entry: by_numbers(entry.location.url))
 
 
 def is_zarr(location: Location) -> bool:
     return any((location / name).exists() for name in _ZARR_METADATA)
+
+
+def stage_named_in(note: Location) -> str | None:
+    text = (read_start(note, _NOTE_BYTES) or b"").decode(errors="replace")
+    return match[0] if (match := re.search(re.escape(STAGE_PREFIX) + SAVE_ID, text)) else None
+
+
+def _with_staged_parts(found: Found) -> Found:
+    """A folder that is half copied is read from where it is whole."""
+    for note in [place for place, _ in found if _name(place).name == INCOMPLETE]:
+        folder, stage = note.parent, stage_named_in(note)
+        if not stage or not (staged := _inside(folder / stage, PART)):
+            raise ValueError(f"{folder} is being written, or its writer died. Write it again.")
+        found = [own for own in found if own[0].parent != folder] + staged
+    return found
 
 
 def _name(location: Location) -> PurePosixPath:
@@ -136,7 +159,7 @@ def _is_hidden(name: str) -> bool:
     return any(part.startswith(("_", ".", "~$")) for part in name.split("/"))
 
 
-def _inside(folder: Location) -> Found:
+def _inside(folder: Location, only: re.Pattern[str] | None = None) -> Found:
     if folder.is_local:
         names = dict(_walk(Path(folder.url), ""))
     else:
@@ -144,6 +167,7 @@ def _inside(folder: Location) -> Found:
         fs.invalidate_cache()
         listed = fs.find(root, detail=True).items()
         names = {path[len(root) :].strip("/"): d["size"] for path, d in listed if path[-1] != "/"}
+    names = {name: size for name, size in names.items() if not only or only.fullmatch(name)}
     if any("_delta_log" in name.split("/") for name in names):
         raise ValueError(
             f"{folder} holds a Delta table, whose files may include deleted rows. Give a list of "
@@ -202,8 +226,6 @@ def _data_among(found: Found, given: Location) -> list[Entry]:
     kinds: dict[str, list[Entry]] = {}
     for location, size in found:
         name = _name(location)
-        if name.name == INCOMPLETE:
-            raise ValueError(f"{given} is being written, or its writer died. Write it again.")
         is_packed = name.suffix in _ARCHIVES and PurePosixPath(name.stem).suffix in _FORMATS
         kind = "zarr" if size is None else _FORMATS.get(name.suffix.lower())
         kinds.setdefault(kind or (name.suffix if is_packed else ""), []).append(

@@ -47,6 +47,11 @@ class Location:
         inner, joint, outer = self.parts
         return replace(self, url=f"{inner.removesuffix('/')}/{name}{joint}{outer}")
 
+    @property
+    def parent(self) -> Self:
+        inner, joint, outer = self.parts
+        return replace(self, url=f"{inner.rpartition('/')[0]}{joint}{outer}")
+
     def holds(self, other: "Location") -> bool:
         """Whether the other is this location, or is inside it."""
         (folder, _, store), (path, _, other_store) = (self / "").parts, (other / "").parts

@@ -10,15 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distgpu.formats.listing import INCOMPLETE
+from distgpu.formats.listing import INCOMPLETE, PART, stage_named_in
 from distgpu.formats.location import Location
+from distgpu.formats.manifest import METADATA
 from distgpu.formats.ownership import check_writable, is_staged, not_ours
 from distgpu.formats.source import TEXT
 from distgpu.formats.stage_local import LocalStage
 from distgpu.formats.stage_remote import RemoteStage
 
 FORMAT_VERSION = 1
-_OURS = re.compile(rf"part-\d+\.distgpu\.parquet(\.[0-9a-f]{{32}})?|{re.escape(INCOMPLETE)}")
+_OURS = re.compile(rf"{PART.pattern}(\.[0-9a-f]{{32}})?|{re.escape(INCOMPLETE)}")
 
 
 class PartWriter(NamedTuple):
@@ -92,12 +93,19 @@ class _RemoteParts(RemoteStage):
     _check = staticmethod(check_folder)
 
     def publish_parts(self, names: list[str]) -> None:
+        """Before any earlier part is touched, a note makes the staged ones the result."""
         earlier = {name for name in self._take_turn() if not is_staged(name)}
-        note = b"distgpu is writing this folder, or was stopped while it did.\n"
-        self._fs.pipe_file(f"{self._root}/{INCOMPLETE}", note)
+        note = f"distgpu has not finished copying this folder's files from {self._name}\n"
+        # As with a manifest, copying it fails if another save has taken this one for dead.
+        self._fs.pipe_file(f"{self._root}/{self._name}/{METADATA}", note.encode())
+        self.files()
+        self._copy_out(METADATA, INCOMPLETE)
         self._each(self._delete, earlier - {INCOMPLETE, *names})
         self._each(self._copy_out, names)
         self._delete(INCOMPLETE)
+
+    def _holds_result(self, stage: str) -> bool:
+        return stage_named_in(self._target / INCOMPLETE) == stage
 
 
 def _unshared(folder: Location) -> ValueError:

@@ -131,9 +131,10 @@ class RemoteStage:
     def _mark(self, name: str) -> None:
         self._fs.pipe_file(f"{self._root}/{self._name}/{name}", b"")
 
-    def _copy_out(self, name: str) -> None:
+    def _copy_out(self, name: str, new_name: str | None = None) -> None:
+        target = f"{self._root}/{new_name or _in_place(name)}"
         try:
-            self._fs.cp_file(f"{self._root}/{self._name}/{name}", f"{self._root}/{_in_place(name)}")
+            self._fs.cp_file(f"{self._root}/{self._name}/{name}", target)
         except FileNotFoundError:
             raise self._taken_for_dead() from None
 
