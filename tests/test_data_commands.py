@@ -62,6 +62,16 @@ def test_a_convert_that_fails_changes_nothing(command, tmp_path):
     assert_array_equal(distgpu.open(tmp_path / "mine.zarr"), X)
 
 
+def test_convert_replaces_no_source(command, tmp_path):
+    np.save(source := tmp_path / "x.npy", X)
+    last = tmp_path / "part_2.zarr"
+    assert command("convert", source, last).exit_code == 0
+    for source in last, tmp_path / "*.zarr", tmp_path / "part_1.zarr":
+        result = command("convert", source, last, "--dtype", "float16")
+        assert result.exit_code == 1 and "the sources" in result.output
+    assert_array_equal(distgpu.open(last), X)
+
+
 def test_info_describes_rows_and_results(command, tmp_path):
     for number in range(2):
         writers.parquet(tmp_path / f"{number}.parquet", X, NAMES)

@@ -174,7 +174,10 @@ def test_a_folder_is_replaced_whole_or_not_at_all(stored, folder):  # noqa: F811
         with pytest.raises(ValueError, match=message):
             stored.to_parquet(out, **columns)
     earlier = distgpu.open(out, "label", "id")[:7]
-    earlier.to_parquet(out, again=earlier)
+    for rows, label in (earlier[::2], np.arange(4)), (stored[:7], earlier):
+        with pytest.raises(ValueError, match="would delete its other rows and columns"):
+            rows.to_parquet(out, label=label)
+    stored[:7].to_parquet(out, again=np.arange(7))
     assert_array_equal(distgpu.open(out, "again"), np.arange(7))
     overwrite(f"{out}/part-00000.parquet", b"the user's")
     with pytest.raises(ValueError, match=r"holds part-00000\.parquet, which distgpu did not write"):

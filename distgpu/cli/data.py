@@ -8,6 +8,7 @@ import typer
 from distgpu.cli.root import Debug, app
 
 if TYPE_CHECKING:
+    from distgpu.formats.location import Location
     from distgpu.formats.saved import SavedResult
     from distgpu.runtime.dataset import Dataset
 
@@ -56,6 +57,7 @@ def convert(
         if not target.partition("::")[0].rstrip("/").endswith(".zarr"):
             raise ValueError(f"The last argument is the target, and must end in .zarr: {location}")
         check_target(target)
+        _require_no_source(location, sources, target)
         rows = _open(sources, column, id_column, dtype, missing_chunks)
         write_zarr(rows, location, scheduler)
         typer.echo(_describe_rows(str(location), _open([target])))
@@ -85,6 +87,27 @@ def info(
             typer.echo(_describe_rows(title, _open(paths, column, id_column)))
 
 
+def _require_no_source(location: "Location", sources: list[str], target: str) -> None:
+    """An earlier conversion may be replaced, and may also be the only copy of its rows."""
+    from distgpu.formats.location import Location
+    from distgpu.formats.patterns import would_change
+
+    with location.hiding_credentials():
+        if not location.exists():
+            return
+    if any(would_change(location, Location.of(source)) for source in sources):
+        raise ValueError(f"{location} is one of the sources. Choose another target.")
+    if _are_a_series([*sources, target]):
+        raise ValueError(
+            f"{location} exists and is named like the sources, as when a shell expands a pattern "
+            "with no target after it. Add a target, or remove this one first."
+        )
+
+
+def _are_a_series(paths: list[str]) -> bool:
+    return len({re.sub("[0-9]+", "", path) for path in paths}) == 1
+
+
 def _open(
     paths: list[str],
     columns: list[str] | None = None,
@@ -97,11 +120,7 @@ def _open(
 
     column = columns[0] if columns and len(columns) == 1 else columns or None
     # A shell expands a pattern with part_10 before part_2.
-    ordered = (
-        sorted(paths, key=by_numbers)
-        if len({re.sub("[0-9]+", "", p) for p in paths}) == 1
-        else paths
-    )
+    ordered = sorted(paths, key=by_numbers) if _are_a_series(paths) else paths
     return open(ordered, column, id_column, dtype=dtype, missing_chunks=missing_chunks)
 
 

@@ -117,6 +117,12 @@ def is_zarr(location: Location) -> bool:
     return any((location / name).exists() for name in _ZARR_METADATA)
 
 
+def exports_among(entries: list[Entry]) -> frozenset[str]:
+    """The folders of those that `to_parquet` wrote."""
+    parts = (own.location for own in entries if PART.fullmatch(_name(own.location).name))
+    return frozenset(str(Location.of(folder)) for folder in {part.parent.url for part in parts})
+
+
 def stage_named_in(note: Location) -> str | None:
     text = (read_start(note, _NOTE_BYTES) or b"").decode(errors="replace")
     return match[0] if (match := re.search(re.escape(STAGE_PREFIX) + SAVE_ID, text)) else None

@@ -15,6 +15,7 @@ from distgpu.formats.listing import (
     SUFFIXES,
     Entry,
     entries_at,
+    exports_among,
     is_named_as_file,
     is_zarr,
     place_of,
@@ -82,7 +83,9 @@ def open_rows(
     parts = [part for part in each(partial(_open_entry, request), entries) if part]
     if not parts:
         raise ValueError(f"{name} has no rows.")
-    return *_end_to_end(parts, request, name), list(map(str, places)) if places[1:] else name
+    whole, summary = _end_to_end(parts, request, name)
+    whole = whole._replace(exports=exports_among(entries))
+    return whole, summary, list(map(str, places)) if places[1:] else name
 
 
 def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

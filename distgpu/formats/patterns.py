@@ -1,4 +1,4 @@
-"""Which places a path with wildcards stands for."""
+"""Which places a path with wildcards stands for, and which overlap."""
 
 import glob
 import re
@@ -27,3 +27,19 @@ def could_match(pattern: Location, place: Location) -> bool:
         re.compile(glob_translate(str(PurePosixPath(rest)))),
     )
     return any(matcher.match(str(own)) for own in (path, *path.parents[:-1]))
+
+
+def would_change(target: Location, source: Location, file: Location | None = None) -> bool:
+    """`file` is like those that will be written there, for a pattern to be held against."""
+    return overlap(target, source) or could_match(source, file or target)
+
+
+def overlap(one: Location, other: Location) -> bool:
+    """Whether either is the other or lies in it, also through a chained URL such as a cache."""
+    shorter, longer = sorted(map(_last_link, (one, other)), key=len)
+    return longer.startswith(shorter)
+
+
+def _last_link(location: Location) -> str:
+    link = Location.of(location.url if location.is_local else location.url.rpartition("::")[2])
+    return f"{link}/"

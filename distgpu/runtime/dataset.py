@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 from distgpu.backend.arrays import reader_count
 from distgpu.backend.protocol import Array, Backend, pulse
 from distgpu.backend.select import get_backend
+from distgpu.formats.location import Location
 from distgpu.formats.selected import RowNumbers, Selected
 from distgpu.formats.source import Source, Summary, even_pieces, joined_edges, narrowed, row_bytes
 
@@ -40,6 +41,8 @@ class Keys(NamedTuple):
     source: Source
     name: str = "row"
     are_ids: bool = False
+    exports: frozenset[str] = frozenset()
+    """The folders that they were opened from, of those that `to_parquet` could replace."""
 
 
 class Dataset:
@@ -131,6 +134,10 @@ class Dataset:
         from distgpu.runtime.exporting import write_parquet
 
         write_parquet(self, folder, columns, storage_options)
+
+    def is_exported_in(self, folder: Location) -> bool:
+        """Whether it was opened from files that `to_parquet` wrote there."""
+        return any(Location(str(folder)).holds(Location(own)) for own in self._keys.exports)
 
     def whereabouts(self) -> tuple[Any, int] | None:
         """What `reopen` takes, as JSON without credentials, and its first row there."""
@@ -260,7 +267,9 @@ def open(
     }
     options = {key: value for key, value in options.items() if value is not None}
     recipe = {"path": paths, **options} if options or isinstance(paths, list) else paths
-    keys = Keys(opened.ids, opened.id_name or "id", are_ids=True) if opened.ids else None
+    keys = Keys(RowNumbers(opened.rows.shape[0]), exports=opened.exports)
+    if opened.ids:
+        keys = keys._replace(source=opened.ids, name=opened.id_name or "id", are_ids=True)
     dataset = Dataset(opened.rows, None, keys, recipe)
     dataset.summary = summary
     return dataset

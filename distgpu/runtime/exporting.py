@@ -35,11 +35,19 @@ def write_parquet(
     if id_name in given:
         raise ValueError(f"The ids are written as {id_name!r}. Give that column another name.")
     columns = {id_name: ids} | {n: _column(n, array, len(rows)) for n, array in given.items()}
+    target = Location.of(folder, storage_options)
+    if any(
+        own.is_exported_in(target) for own in (rows, *columns.values()) if isinstance(own, Dataset)
+    ):
+        raise ValueError(
+            f"These rows are read from {target}, and writing there would delete its other rows "
+            "and columns. Choose another folder."
+        )
     sizes = {name: row_bytes(array.shape, array.dtype) for name, array in columns.items()}
     stored = [name for name, array in columns.items() if isinstance(array, Dataset)]
     runs = columns[max(stored, key=sizes.__getitem__)].runs(PART_BYTES, sum(sizes.values()))
     arrays = [in_chunks(array, runs) for array in columns.values()]
-    with write_folder(Location.of(folder, storage_options), len(runs)) as writer:
+    with write_folder(target, len(runs)) as writer:
         written = da.blockwise(
             partial(_write_part, writer, list(columns)),
             "i",

@@ -30,13 +30,3 @@ def read_place(value: object, folder: Path) -> Location:
 def read_storage_options(value: object) -> dict[str, Any]:
     with within("storage_options", "storage_options"):
         return dict(require_mapping(value or {}))
-
-
-def contains(outer: Location, inner: Location) -> bool:
-    """Whether `inner` is `outer` or lies in it, also through a chained URL such as a cache."""
-    return _last_link(inner).startswith(_last_link(outer))
-
-
-def _last_link(location: Location) -> str:
-    link = Location.of(location.url if location.is_local else location.url.rpartition("::")[2])
-    return f"{link}/"

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from distgpu.formats.location import Location
 from distgpu.formats.parquet_folder import PartWriter
-from distgpu.formats.patterns import could_match
+from distgpu.formats.patterns import overlap, would_change
 from distgpu.formats.saved import check_target
 from distgpu.runtime.local_cluster import ClusterChoice
 from distgpu.workflow.arguments import STEP_KEYS
@@ -31,7 +32,7 @@ from distgpu.workflow.inputs import Earlier, Export, Input, Stored, described, s
 from distgpu.workflow.operation import Operation
 from distgpu.workflow.operations import OPERATIONS
 from distgpu.workflow.overrides import keys_for, leads_through, with_value
-from distgpu.workflow.places import contains, read_path, read_place
+from distgpu.workflow.places import read_path, read_place
 from distgpu.workflow.scope import Scope
 from distgpu.workflow.tables import Table
 
@@ -224,9 +225,7 @@ def _read_name(step: Mapping[str, Any], earlier: Iterable[str]) -> str:
 
 
 def _require_outside(file: Location, steps: list[Step], output: Location) -> None:
-    def overlaps(other: Location) -> bool:
-        return contains(other, file) or contains(file, other)
-
+    overlaps = partial(overlap, file)
     for step in steps:
         if overlaps(step.target):
             raise ValueError(
@@ -242,14 +241,9 @@ def _require_outside(file: Location, steps: list[Step], output: Location) -> Non
 
 
 def _require_apart(target: Location, steps: list[Step], file: Location | None = None) -> None:
-    """`file` is like those that will be written there, for a pattern to be held against."""
     for reader in steps:
         for key, place in reader.places():
-            if (
-                contains(target, place)
-                or contains(place, target)
-                or could_match(place, file or target)
-            ):
+            if would_change(target, place, file):
                 raise ValueError(
                     f"writing {target} would change {place}, the {key} of step {reader.name}. "
                     "Choose another name or output, or refer to an earlier step's result with $."
