@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distgpu.formats.joined import Cast
 from distgpu.formats.location import Location
 from distgpu.formats.saved import SavedResult
 from distgpu.runtime.dataset import Dataset
@@ -30,7 +31,10 @@ class Table(NamedTuple):
         self.rows.open(results).to_parquet(folder.url, storage_options=folder.options, **columns)
 
     def _column(self, saved: SavedResult, name: str, results: Results) -> Any:
-        values = Dataset(saved.source(name))
+        source = saved.source(name)
+        if name == "labels" and source.dtype.kind == "i":
+            source = Cast(source, np.dtype(np.int64))  # pyarrow joins only keys of one type
+        values = Dataset(source)
         if rows := self.numbered.get(name):
             return rows.open(results).ids_of(values)
         return values.to_dask().map_blocks(_without_padding) if name == "ids" else values

@@ -106,6 +106,7 @@ def test_selections_follow_one_another(tmp_path, rows, keep):
     second = distgpu.find_duplicates(rows[keep], 0.999).keep
     assert table(tmp_path / "twice")["name"] == NAMES[keep][second].tolist()
     assert table(tmp_path / "few")["name"] == NAMES[some].tolist()
+    assert pq.read_table(tmp_path / "few")["labels"].type == pa.int64()  # to join with a `row`
     assert results["heavy"].inertia_ == distgpu.KMeans(3).fit(rows[keep]).inertia_
 
 
