@@ -97,6 +97,13 @@ def test_bad_selections(stored, chosen, message):
         stored[chosen]
 
 
+def test_a_stored_selection_is_not_mistaken_for_row_numbers(stored, tmp_path):
+    for values, message in (KEEP.astype(np.int8), "as booleans"), ([3, -1], "-1 in row 1"):
+        np.save(tmp_path / "rows.npy", values)
+        with pytest.raises(ValueError, match=message):
+            stored[tmp_path / "rows.npy"]
+
+
 def test_an_error_names_a_selected_rows_own_place(tmp_path):
     np.save(tmp_path / "x.npy", np.where(np.arange(N)[:, None] == 8000, np.nan, X))
     with pytest.raises(ValueError, match=r"in row 4,000 \(.*x.npy, row 8,000\)"):

@@ -32,9 +32,11 @@ def picks_of(given: Any, rows: range) -> Listed | Masked:
                 "Give one for each row."
             )
         return Masked(_bits(chosen), rows.start)
-    if not isinstance(chosen, np.ndarray):
-        chosen = computed(_lazy(chosen), "the selection")
-    numbers = _unmasked(chosen)
+    numbers = _unmasked(
+        chosen if isinstance(chosen, np.ndarray) else computed(_lazy(chosen), "the selection")
+    )
+    if isinstance(chosen, Dataset) and len(numbers):
+        _require_row_numbers(numbers, len(rows))
     for end in (numbers.min(), numbers.max()) if len(numbers) else ():
         _require_within(int(end), len(rows))
     numbers = numbers.astype(np.int64)
@@ -45,6 +47,20 @@ def picks_of(given: Any, rows: range) -> Listed | Masked:
 
 def _lazy(array: Any) -> Any:
     return array.to_dask() if isinstance(array, Dataset) else array
+
+
+def _require_row_numbers(stored: np.ndarray, n_rows: int) -> None:
+    """In a file, -1 means no row, and a 0 or 1 for each row is a mask."""
+    if (least := stored.min()) < 0:
+        raise ValueError(
+            f"The selection has {least:,} in row {stored.argmin():,}, which is no row's number. "
+            "Leave it out."
+        )
+    if len(stored) == n_rows > 2 and stored.max() <= 1:
+        raise ValueError(
+            "The selection has a 0 or a 1 for each row, which as row numbers would repeat the "
+            "first two rows. Store a mask as booleans."
+        )
 
 
 def _require_within(number: int, n_rows: int) -> None:
