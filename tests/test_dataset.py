@@ -207,6 +207,12 @@ def test_a_folder_that_is_half_copied_on_s3_is_read_whole(stored, bucket, monkey
     assert list(files(f"{bucket}/out")) == ["part-00000.distgpu.parquet"]
 
 
+def test_wide_results_do_not_make_a_part_as_long_as_a_row_group(stored, tmp_path):
+    stored[:700].to_parquet(tmp_path / "out", wide=np.zeros((700, 300)))
+    sizes = [pq.read_metadata(part).num_rows for part in (tmp_path / "out").iterdir()]
+    assert sum(sizes) == 700 and max(sizes) * 300 * 8 <= exporting.PART_BYTES
+
+
 def test_an_empty_selection_is_written_too(stored, tmp_path):
     stored[[]].to_parquet(tmp_path / "out", near=stored.ids_of(np.empty((0, 2), int)))
     assert pq.read_table(tmp_path / "out").to_pydict() == {"id": [], "near": []}

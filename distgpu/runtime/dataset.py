@@ -193,10 +193,15 @@ class Dataset:
                 time.sleep(pause)
 
     def runs(self, most_bytes: int = LAZY_CHUNK_BYTES, each_row: int = 0) -> list[range]:
-        """Whole pieces for each task, since a part may cost as much. Only huge ones are cut."""
-        most = max(1, most_bytes // (each_row or row_bytes(self.shape, self.dtype)))
+        """Whole pieces for each task, since a part may cost as much. Only huge ones are cut.
+
+        `each_row` counts what a task holds beside these rows too. The more that is, the less it
+        matters to read a piece again.
+        """
+        own = row_bytes(self.shape, self.dtype)
+        most = max(1, most_bytes // (each_row := each_row or own))
         edges = joined_edges(np.array([0, *(piece.stop for piece in self.pieces())]), most)
-        longest = most * (LONGEST_RUN if self._source.overhead else 1)
+        longest = most * (max(1, LONGEST_RUN * own // each_row) if self._source.overhead else 1)
         return [
             range(first, min(first + longest, stop))
             for start, stop in pairwise(edges.tolist())
