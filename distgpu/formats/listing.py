@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -41,6 +41,12 @@ _SIGNATURES = {
 }
 _ARCHIVES = (".gz", ".bz2", ".xz", ".zst", ".zip", ".npz")
 _ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+_CODECS = (".gzip", ".snappy", ".zstd", ".lz4", ".brotli")
+"""As in pandas's "df.parquet.gzip", which is plain Parquet."""
+_TABLE_LOG = re.compile(
+    r"(?:^|/)(?:(?P<Delta>_delta_log)|(?P<Hudi>\.hoodie)|(?P<Iceberg>metadata/.*\.metadata\.json))"
+    r"(?:/|$)"
+)
 _KNOWN = f"Zarr and {', '.join(_FORMATS)}"
 
 Found = list[tuple[Location, int | None]]
@@ -174,11 +180,7 @@ def _inside(folder: Location, only: re.Pattern[str] | None = None) -> Found:
         listed = fs.find(root, detail=True).items()
         names = {path[len(root) :].strip("/"): d["size"] for path, d in listed if path[-1] != "/"}
     names = {name: size for name, size in names.items() if not only or only.fullmatch(name)}
-    if any("_delta_log" in name.split("/") for name in names):
-        raise ValueError(
-            f"{folder} holds a Delta table, whose files may include deleted rows. Give a list of "
-            "its current files."
-        )
+    _require_no_table(folder, names)
     stores = {str(p.parent) for p in map(PurePosixPath, names) if p.name in _ZARR_METADATA}
 
     def outermost(name: str) -> str:
@@ -186,6 +188,15 @@ def _inside(folder: Location, only: re.Pattern[str] | None = None) -> Found:
 
     shown = {outermost(name) if stores else name for name in names}
     return [(folder / name, names.get(name)) for name in shown if name and not _is_hidden(name)]
+
+
+def _require_no_table(folder: Location, names: Iterable[str]) -> None:
+    for name in names:
+        if log := _TABLE_LOG.search(name):
+            raise ValueError(
+                f"{folder} holds {log.lastgroup} table data, whose files may include deleted "
+                "rows. Give a list of its current files."
+            )
 
 
 def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, int | None]]:
@@ -204,6 +215,7 @@ def _matching(pattern: Location) -> Found:
     matches: Found
     if pattern.is_local:
         root, rest = split_local(pattern.url)
+        base = Location(str(root))
         names = glob.glob(rest, root_dir=root, recursive=True)  # noqa: PTH207
         paths = [root / name for name in names if not _is_hidden(name)]
         matches = [(Location(str(p)), None if p.is_dir() else p.stat().st_size) for p in paths]
@@ -220,6 +232,7 @@ def _matching(pattern: Location) -> Found:
         ]
     if not matches:
         raise FileNotFoundError(f"No file matches {pattern}. Check the path.")
+    _require_no_table(base, (log for log in ("_delta_log", ".hoodie") if (base / log).exists()))
     found: dict[str, tuple[Location, int | None]] = {}
     for place, size in matches:
         own = [(place, size)] if size is not None or is_zarr(place) else _inside(place)
@@ -233,6 +246,8 @@ def _data_among(found: Found, given: Location) -> list[Entry]:
     for location, size in found:
         name = _name(location)
         is_packed = name.suffix in _ARCHIVES and PurePosixPath(name.stem).suffix in _FORMATS
+        if name.suffix in _CODECS:
+            name = name.with_suffix("")
         kind = "zarr" if size is None else _FORMATS.get(name.suffix.lower())
         kinds.setdefault(kind or (name.suffix if is_packed else ""), []).append(
             Entry(location, size)

@@ -86,9 +86,18 @@ def test_what_cannot_be_joined_is_named(folder):
     overwrite(f"{folder}/c.npy.gz", b"packed")
     with pytest.raises(ValueError, match=r"c\.npy\.gz"):
         distgpu.open(folder)
+    overwrite(f"{folder}/metadata/v1.metadata.json", b"{}")
+    with pytest.raises(ValueError, match="Iceberg table"):
+        distgpu.open(folder)
     overwrite(f"{folder}/_delta_log/0.json", b"{}")
     with pytest.raises(ValueError, match="Delta table"):
-        distgpu.open(folder)
+        distgpu.open(f"{folder}/*.npy")
+
+
+def test_parquet_named_after_its_codec_is_not_passed_over(tmp_path):
+    for name in "1.parquet", "2.parquet.gzip":
+        writers.parquet(tmp_path / name, X)
+    assert len(distgpu.open(tmp_path)) == 2 * len(X)
 
 
 def test_columns_and_ids_must_agree_across_files(tmp_path):
