@@ -140,6 +140,20 @@ def test_a_lookups_tasks_do_not_grow_as_the_square(tmp_path, monkeypatch):
     assert len(rows.ids_of(np.arange(N)[: 35 * 256]).dask) < 256**2 / 2
 
 
+def test_a_lookups_tasks_hold_no_more_with_many_neighbours(tmp_path, monkeypatch):
+    def answer(ids, first, asked):
+        sizes.append(asked.addresses.nbytes)
+        return original(ids, first, asked)
+
+    sizes, original, near = [], id_lookup._answer, np.arange(20 * N).reshape(N, 20) % N
+    monkeypatch.setattr(id_lookup, "_answer", answer)
+    np.save(tmp_path / "x.npy", X)
+    assert_array_equal(
+        distgpu.open(tmp_path / "x.npy").ids_of(near).compute(scheduler="sync"), near
+    )
+    assert max(sizes) <= id_lookup.TASK_BYTES
+
+
 def test_results_are_written_beside_their_ids(stored, folder):  # noqa: F811
     labels, near = np.arange(N, dtype=np.int32), np.arange(2 * N).reshape(N, 2) % (N + 1) - 1
     stored.to_parquet(

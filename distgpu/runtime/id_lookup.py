@@ -1,4 +1,4 @@
-"""Turn row numbers into ids on the workers, each of which reads only its own ids, once.
+"""Turn row numbers into ids on the workers, each of which reads only its own ids.
 
 Every number goes to the task that reads its id, and the id comes back to the number's place.
 """
@@ -40,8 +40,10 @@ def look_up(ids: Dataset, given: Any) -> Any:
     n_rows, *rest = numbers.shape
     if not (width := math.prod(rest)) or not n_rows:
         return da.from_array(np.ma.empty(numbers.shape, ids.dtype), -1, asarray=False, name=False)
-    step = max(1, TASK_BYTES // row_bytes(numbers.shape, np.result_type(ids.dtype, np.int64)))
-    asking, holding = [range(*own) for own in even_pieces(0, n_rows, step)], ids.runs(TASK_BYTES)
+    size = row_bytes(ids.shape, np.result_type(ids.dtype, np.int64))
+    asking = [range(*own) for own in even_pieces(0, n_rows, max(1, TASK_BYTES // (width * size)))]
+    # A task that reads ids also holds every number that asks for one of them.
+    holding = ids.runs(TASK_BYTES, size * max(1, n_rows * width // max(1, len(ids))))
     numbers, name = in_chunks(numbers, asking), f"ids-{uuid.uuid4().hex}"
     tasks: dict[Any, Any] = {}
 

@@ -23,6 +23,8 @@ def picks_of(given: Any, rows: range) -> Listed | Masked:
     if isinstance(given, tuple):
         raise ValueError(f"{_FORMS}. Choose columns with distgpu.open's `column`.")
     chosen = per_row(given, "The selection")
+    if not chosen.ndim and chosen.dtype.kind in "iu":
+        raise ValueError(f"{_FORMS}. For values, use numpy.asarray, as on X[7:8] or X.ids.")
     if chosen.ndim != 1 or (chosen.dtype.kind not in "biu" and chosen.shape != (0,)):
         raise ValueError(f"{_FORMS}, not {chosen.dtype} of shape {chosen.shape}.")
     if chosen.dtype.kind == "b":
