@@ -227,6 +227,11 @@ def test_wide_results_do_not_make_a_part_as_long_as_a_row_group(stored, tmp_path
     assert sum(sizes) == 700 and max(sizes) * 300 * 8 <= exporting.PART_BYTES
 
 
+def test_nullable_integers_keep_their_digits(stored, tmp_path):
+    stored[:2].to_parquet(tmp_path / "out", parent=pd.Series([2**60 + 1, None], dtype="Int64"))
+    assert pq.read_table(tmp_path / "out")["parent"].to_pylist() == [2**60 + 1, None]
+
+
 def test_an_empty_selection_is_written_too(stored, tmp_path):
     stored[[]].to_parquet(tmp_path / "out", near=stored.ids_of(np.empty((0, 2), int)))
     assert pq.read_table(tmp_path / "out").to_pydict() == {"id": [], "near": []}

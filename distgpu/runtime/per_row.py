@@ -28,6 +28,9 @@ def per_row(given: Any, name: str) -> Any:
     if is_dask(given):
         require_reachable(given, name)
         return with_known_chunks(given)
+    kind = getattr(getattr(given, "dtype", None), "numpy_dtype", None)
+    if kind is not None and kind.kind in "biu":  # NumPy makes floats of pandas's nullable types.
+        return np.ma.MaskedArray(given.to_numpy(kind, na_value=kind.type()), given.isna())
     return to_host(to_gpu(given)) if on_gpu(given) else np.asanyarray(given)
 
 
