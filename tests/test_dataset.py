@@ -196,7 +196,7 @@ def test_a_folder_is_replaced_whole_or_not_at_all(stored, folder):  # noqa: F811
             stored.to_parquet(out, **columns)
     earlier = distgpu.open(out, "label", "id")[:7]
     for rows, label in (earlier[::2], np.arange(4)), (stored[:7], earlier):
-        with pytest.raises(ValueError, match="would delete its other rows and columns"):
+        with pytest.raises(ValueError, match="from which these rows are read"):
             rows.to_parquet(out, label=label)
     stored[:7].to_parquet(out, again=np.arange(7))
     assert_array_equal(distgpu.open(out, "again"), np.arange(7))
@@ -230,6 +230,13 @@ def test_wide_results_do_not_make_a_part_as_long_as_a_row_group(stored, tmp_path
 def test_nullable_integers_keep_their_digits(stored, tmp_path):
     stored[:2].to_parquet(tmp_path / "out", parent=pd.Series([2**60 + 1, None], dtype="Int64"))
     assert pq.read_table(tmp_path / "out")["parent"].to_pylist() == [2**60 + 1, None]
+
+
+def test_results_are_not_written_among_their_rows(stored, tmp_path):
+    for rows in stored[KEEP], distgpu.open(tmp_path / "in/*.parquet"):
+        with pytest.raises(ValueError, match="from which these rows are read"):
+            rows.to_parquet(tmp_path / "in/kept.parquet", vector=rows)
+    rows[:1].to_parquet(tmp_path / "in/kept")
 
 
 def test_an_empty_selection_is_written_too(stored, tmp_path):

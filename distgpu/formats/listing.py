@@ -123,10 +123,11 @@ def is_zarr(location: Location) -> bool:
     return any((location / name).exists() for name in _ZARR_METADATA)
 
 
-def exports_among(entries: list[Entry]) -> frozenset[str]:
-    """The folders of those that `to_parquet` wrote."""
+def folders_of(places: list[Location], entries: list[Entry]) -> frozenset[str]:
+    """The places that were listed, and the folders of the entries that `to_parquet` wrote."""
+    listed = {place.url for place in places} - {entry.location.url for entry in entries}
     parts = (own.location for own in entries if PART.fullmatch(_name(own.location).name))
-    return frozenset(str(Location.of(folder)) for folder in {part.parent.url for part in parts})
+    return frozenset(str(Location.of(url)) for url in listed | {part.parent.url for part in parts})
 
 
 def stage_named_in(note: Location) -> str | None:

@@ -15,7 +15,7 @@ from distgpu.formats.listing import (
     SUFFIXES,
     Entry,
     entries_at,
-    exports_among,
+    folders_of,
     is_named_as_file,
     is_zarr,
     place_of,
@@ -84,7 +84,7 @@ def open_rows(
     if not parts:
         raise ValueError(f"{name} has no rows.")
     whole, summary = _end_to_end(parts, request, name)
-    whole = whole._replace(exports=exports_among(entries))
+    whole = whole._replace(folders=folders_of(places, entries))
     return whole, summary, list(map(str, places)) if places[1:] else name
 
 

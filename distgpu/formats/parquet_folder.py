@@ -14,6 +14,7 @@ from distgpu.formats.listing import INCOMPLETE, PART, stage_named_in
 from distgpu.formats.location import Location
 from distgpu.formats.manifest import METADATA
 from distgpu.formats.ownership import check_writable, is_staged, not_ours
+from distgpu.formats.patterns import would_change
 from distgpu.formats.source import TEXT
 from distgpu.formats.stage_local import LocalStage
 from distgpu.formats.stage_remote import RemoteStage
@@ -50,6 +51,11 @@ class PartWriter(NamedTuple):
             # A worker that was given up for lost may be writing the same part.
             fs.pipe_file(draft := f"{path}.{uuid.uuid4().hex}", buffer.getvalue())
             fs.mv(draft, path)
+
+
+def would_disturb(target: Location, source: Location) -> bool:
+    """Whether writing parts there would change what a path or a pattern stands for."""
+    return would_change(target, source, target / PartWriter(target, 1).name(0))
 
 
 def check_folder(target: Location) -> list[str]:

@@ -67,8 +67,8 @@ class Opened(NamedTuple):
     ids: Source | None = None
     id_name: str | None = None
     format: str = "zarr"
-    exports: frozenset[str] = frozenset()
-    """The folders among them that `to_parquet` wrote, and so could replace."""
+    folders: frozenset[str] = frozenset()
+    """The folders and patterns in which writing Parquet would change these rows."""
 
 
 class Summary(NamedTuple):

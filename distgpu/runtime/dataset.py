@@ -41,8 +41,8 @@ class Keys(NamedTuple):
     source: Source
     name: str = "row"
     are_ids: bool = False
-    exports: frozenset[str] = frozenset()
-    """The folders that they were opened from, of those that `to_parquet` could replace."""
+    folders: frozenset[str] = frozenset()
+    """Those of `Opened`, which follow the rows as their ids do."""
 
 
 class Dataset:
@@ -135,9 +135,9 @@ class Dataset:
 
         write_parquet(self, folder, columns, storage_options)
 
-    def is_exported_in(self, folder: Location) -> bool:
-        """Whether it was opened from files that `to_parquet` wrote there."""
-        return any(Location(str(folder)).holds(Location(own)) for own in self._keys.exports)
+    def folders(self) -> list[Location]:
+        """The folders and patterns in which writing Parquet would change what was opened."""
+        return list(map(Location, sorted(self._keys.folders)))
 
     def whereabouts(self) -> tuple[Any, int] | None:
         """What `reopen` takes, as JSON without credentials, and its first row there."""
@@ -272,7 +272,7 @@ def open(
     }
     options = {key: value for key, value in options.items() if value is not None}
     recipe = {"path": paths, **options} if options or isinstance(paths, list) else paths
-    keys = Keys(RowNumbers(opened.rows.shape[0]), exports=opened.exports)
+    keys = Keys(RowNumbers(opened.rows.shape[0]), folders=opened.folders)
     if opened.ids:
         keys = keys._replace(source=opened.ids, name=opened.id_name or "id", are_ids=True)
     dataset = Dataset(opened.rows, None, keys, recipe)

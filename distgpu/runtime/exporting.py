@@ -36,13 +36,7 @@ def write_parquet(
         raise ValueError(f"The ids are written as {id_name!r}. Give that column another name.")
     columns = {id_name: ids} | {n: _column(n, array, len(rows)) for n, array in given.items()}
     target = Location.of(folder, storage_options)
-    if any(
-        own.is_exported_in(target) for own in (rows, *columns.values()) if isinstance(own, Dataset)
-    ):
-        raise ValueError(
-            f"These rows are read from {target}, and writing there would delete its other rows "
-            "and columns. Choose another folder."
-        )
+    _require_apart(target, [own for own in (rows, *columns.values()) if isinstance(own, Dataset)])
     sizes = {name: row_bytes(array.shape, array.dtype) for name, array in columns.items()}
     stored = [name for name, array in columns.items() if isinstance(array, Dataset)]
     runs = columns[max(stored, key=sizes.__getitem__)].runs(PART_BYTES, sum(sizes.values()))
@@ -63,6 +57,18 @@ def write_parquet(
             meta=np.empty(0, np.int64),
         )
         computed(written, "a column")
+
+
+def _require_apart(target: Location, inputs: list[Dataset]) -> None:
+    """It would replace their files, or be taken for more of them."""
+    from distgpu.formats.parquet_folder import would_disturb
+
+    for folder in (folder for rows in inputs for folder in rows.folders()):
+        if would_disturb(Location(str(target)), folder):
+            raise ValueError(
+                f"Writing {target} would change {folder}, from which these rows are read. "
+                "Choose a folder outside it."
+            )
 
 
 def _column(name: str, given: Any, n_rows: int) -> Any:

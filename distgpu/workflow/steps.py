@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from distgpu.formats.location import Location
-from distgpu.formats.parquet_folder import PartWriter
+from distgpu.formats.parquet_folder import would_disturb
 from distgpu.formats.patterns import overlap, would_change
 from distgpu.formats.saved import check_target
 from distgpu.runtime.local_cluster import ClusterChoice
@@ -147,8 +147,8 @@ def _read_workflow(values: Mapping[str, Any], file: Path | None) -> Workflow:
             _require_apart(step.checkpoints, steps)
             for key, export in step.exports.items():
                 with within(None, key):
-                    part = export / PartWriter(export, 1).name(0) if key == "parquet" else None
-                    _require_apart(export, steps, part)
+                    changes = would_disturb if key == "parquet" else would_change
+                    _require_apart(export, steps, changes)
                     _require_outside(export, steps, output)
             check_target(step.target.url, storage_options=step.target.options)
     return Workflow(str(file) if file else None, cluster, output, steps)
@@ -240,10 +240,14 @@ def _require_outside(file: Location, steps: list[Step], output: Location) -> Non
             raise ValueError(f"{file} overlaps the run's own {name}. Choose another path.")
 
 
-def _require_apart(target: Location, steps: list[Step], file: Location | None = None) -> None:
+def _require_apart(
+    target: Location,
+    steps: list[Step],
+    changes: Callable[[Location, Location], bool] = would_change,
+) -> None:
     for reader in steps:
         for key, place in reader.places():
-            if would_change(target, place, file):
+            if changes(target, place):
                 raise ValueError(
                     f"writing {target} would change {place}, the {key} of step {reader.name}. "
                     "Choose another name or output, or refer to an earlier step's result with $."
