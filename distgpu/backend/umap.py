@@ -10,6 +10,8 @@ LONGEST_MOVE = 4.0
 """Along one axis, for one pair and a learning rate of 1."""
 SOFTENING, TOUCHING = 1e-3, 1e-30
 """Added to a squared distance, for a push and for a pull."""
+HIGHEST_POWER = 1e30
+"""Of a d^2b, which a steep curve would take past float32."""
 GOLDEN = 0x9E3779B9
 """Adding it each epoch spreads a row's 32-bit phases evenly."""
 MULTIPLIER, INCREMENT = 747796405, 1013904223

@@ -14,7 +14,7 @@ STARTS = "auto", "spectral", "tswspectral", "random"
 METRICS = [name for name in (*DISTANCES, *ALIASES) if name != INNER_PRODUCT.name]
 FARTHEST = {"correlation": 2.0, "cosine": 2.0, "hellinger": 1.0, "jaccard": 1.0, "dice": 1.0}
 """Rows that are so far apart have nothing in common."""
-MOST_COMPONENTS, MOST_PUSHES = 4096, 1000
+MOST_COMPONENTS, MOST_PUSHES, LARGEST = 4096, 1000, 1e6
 FEW_ROWS, EPOCHS_FOR_FEW, EPOCHS_FOR_MANY, PLACING_EPOCHS = 10_000, 500, 200, 100
 ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "metric_kwds": (None, {}),
@@ -48,7 +48,7 @@ def check_parameters(given: Mapping[str, Any]) -> None:
     if given["init"] is None or isinstance(given["init"], str):
         require_choice("init", given["init"], STARTS)
     for name in "learning_rate", "repulsion_strength", "local_connectivity":
-        require_number(name, given[name])
+        require_number(name, given[name], most=LARGEST)
     for name in "set_op_mix_ratio", "target_weight":
         require_number(name, given[name], most=1)
     require_number("spread", given["spread"], above_zero=True)
@@ -57,9 +57,9 @@ def check_parameters(given: Mapping[str, Any]) -> None:
         raise ValueError("precomputed_knn must be (indices, distances). Or pass a graph as X.")
     if (given["a"] is None) != (given["b"] is None):
         raise ValueError("a and b go together. Give both, or min_dist and spread instead.")
-    for name in "a", "b", "disconnection_distance":
-        if given[name] is not None and (name, given[name]) != ("disconnection_distance", math.inf):
-            require_number(name, given[name], above_zero=True)
+    for name, most in ("a", LARGEST), ("b", LARGEST), ("disconnection_distance", math.inf):
+        if given[name] is not None:
+            require_number(name, given[name], most=most, above_zero=True)
 
 
 def recipe_for(given: Mapping[str, Any], metric: str) -> Recipe:

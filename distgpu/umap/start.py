@@ -38,7 +38,7 @@ def spectral_start(tiles: Tiles, links: Links, width: int, seed: int) -> Array:
     xp = tiles.backend.xp
     whole = Matrix(tiles, tiles, links.rows, links.columns, links.weights.astype(float))
     count, groups = find_components(tiles, SparseAffinity(whole), tiles.total)
-    sizes = tiles.backend.count_labels(groups, count)
+    sizes = to_host(xp.bincount(groups))
     solved = int(((sizes >= SOLVED_SHARE * tiles.total) & (sizes > 2 * width + 1)).sum())
     places = xp.empty((tiles.total, width), np.float32)
     for group in range(min(count, solved + 1)):
@@ -47,7 +47,7 @@ def spectral_start(tiles: Tiles, links: Links, width: int, seed: int) -> Array:
         places[is_own] = (_eigenvectors if group < solved else _smoothed)(part, matrix, width, seed)
     if count == 1:
         return places
-    corners, sides = map(tiles.backend.asarray, _boxes(to_host(sizes) / tiles.total, width))
+    corners, sides = map(tiles.backend.asarray, _boxes(sizes / tiles.total, width))
     return corners[groups] + _from_0_to_1(xp, places, groups, count) * FILLED * sides[groups, None]
 
 

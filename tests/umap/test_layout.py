@@ -89,6 +89,11 @@ def test_equal_or_few_rows_get_finite_places(backend, rows):
     assert np.isfinite([model.embedding_, model.transform(rows + 1)]).all()
 
 
+@pytest.mark.parametrize("b", [0.01, 100])
+def test_a_flat_or_steep_curve_gives_finite_places(backend, b):
+    assert np.isfinite(UMAP(a=1, b=b, n_epochs=10).fit_transform(X)).all()
+
+
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
 def test_a_saved_or_pickled_model_is_the_same(tmp_path, form):
     options = {"n_epochs": 12, "init": X[:, :2] * 3, "target_metric": "l2", "random_state": None}

@@ -6,6 +6,7 @@ from distgpu.backend.cpu.device import blocks, compiled, side_by_side
 from distgpu.backend.umap import (
     GOLDEN,
     HALVINGS,
+    HIGHEST_POWER,
     INCREMENT,
     LONGEST_MOVE,
     MULTIPLIER,
@@ -18,7 +19,8 @@ from distgpu.backend.umap import (
 ABREAST = 256
 """Rows that take turns, since each move of one row has to wait for its last."""
 _BITS = 0xFFFFFFFF
-_ONE, _LONGEST, _SOFTENING, _TOUCHING = map(np.float32, (1, LONGEST_MOVE, SOFTENING, TOUCHING))
+_ONE, _LONGEST, _HIGHEST = map(np.float32, (1, LONGEST_MOVE, HIGHEST_POWER))
+_SOFTENING, _TOUCHING = map(np.float32, (SOFTENING, TOUCHING))
 
 
 @compiled
@@ -59,7 +61,7 @@ def _meet(
             strengths[row] += (places[row, axis] - others[met[row], axis]) ** 2
     for row in range(len(places)):
         square = strengths[row]
-        power = a * square**b
+        power = min(a * square**b, _HIGHEST)
         if is_pull:
             strengths[row] = -(b + b) * power / ((square + _TOUCHING) * (_ONE + power))
         else:

@@ -14,6 +14,7 @@ OCTAVES, HALVINGS = tl.constexpr(umap.OCTAVES), tl.constexpr(umap.HALVINGS)
 SOFTENING, TOUCHING = tl.constexpr(umap.SOFTENING), tl.constexpr(umap.TOUCHING)
 MULTIPLIER, INCREMENT = tl.constexpr(umap.MULTIPLIER), tl.constexpr(umap.INCREMENT)
 LONGEST_MOVE, GOLDEN = tl.constexpr(umap.LONGEST_MOVE), tl.constexpr(umap.GOLDEN)
+HIGHEST_POWER = tl.constexpr(umap.HIGHEST_POWER)
 WARPS, THREAD_AXES = 2, 4
 THREADS = tl.constexpr(WARPS * WARP)
 
@@ -46,7 +47,7 @@ def _place(places: tl.tensor, rows: tl.tensor, axes: tl.tensor, WIDTH: tl.conste
 @triton.jit
 def _square_and_power(away: tl.tensor, a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     square = tl.sum(away * away, 1)[:, None]
-    return square, a * tl.exp2(b * libdevice.fast_log2f(square))
+    return square, tl.minimum(a * tl.exp2(b * libdevice.fast_log2f(square)), HIGHEST_POWER)
 
 
 @triton.jit
