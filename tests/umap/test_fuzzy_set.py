@@ -107,6 +107,7 @@ def test_rows_with_nothing_in_common_are_not_linked_and_still_get_a_place():
 def test_it_and_the_curve_match_umap_learn(y, options):
     umap = pytest.importorskip("umap")
     options = options | {"n_epochs": 0, "init": "random", "compatibility_layout": True}
-    ours, theirs = UMAP(**options).fit(X, y), umap.UMAP(**options).fit(X, y)
+    # If it went on to a layout, it would drop the weakest links from its graph_.
+    ours, theirs = UMAP(**options).fit(X, y), umap.UMAP(transform_mode="graph", **options).fit(X, y)
     assert_allclose(ours.graph_.toarray(), theirs.graph_.toarray(), atol=1e-4)
     assert_allclose([ours.a_, ours.b_], [theirs._a, theirs._b], rtol=1e-3)
