@@ -202,7 +202,8 @@ def _shelved_plan(
     kept, borrows = _shelf_bytes(demand, shelving, n_rows, on_gpu, tier)
     if shelving.stays:
         kept += work.model_bytes
-        least, where = least + kept, f"for a worker's {n_rows:,} rows, which more workers can share"
+        sharing = "more workers can share" if n_rows > shelving.row_step else "must stay together"
+        least, where = least + kept, f"for a worker's {n_rows:,} rows, which {sharing}"
         _require(least, limit, _LIMIT, work.cause, where)
         _require(least, room.device, _GPU if on_gpu else _HOST, work.cause, where)
     budget = max(least, min(limit, ceiling, room.device - results_there))

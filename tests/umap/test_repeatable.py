@@ -66,7 +66,7 @@ def test_the_peak_is_within_the_plan_and_less_is_refused(k, width):
     graph, model = graph_of(gaussian(3000, 6), k), UMAP(k + 1, width, n_epochs=1)
     with dask.config.set({"distgpu.backend": "cpu"}):
         least = preview(model.fit(graph).jobs_for_fit(graph)[0])["this process"][1].least_bytes
-        with limited(least - 1), pytest.raises(MemoryError, match="3,000 rows"):
+        with limited(least - 1), pytest.raises(MemoryError, match="3,000 rows, which must stay"):
             model.fit(graph)
         tracemalloc.start()
         try:
