@@ -26,11 +26,7 @@ class Classes:
 
     @cached_property
     def _rows(self) -> list[np.ndarray]:
-        return np.split(self.by_class, self.sizes.cumsum()[:-1])
-
-    @cached_property
-    def by_class(self) -> np.ndarray:
-        return np.argsort(self.codes, kind="stable")
+        return np.split(np.argsort(self.codes, kind="stable"), self.sizes.cumsum()[:-1])
 
     @cached_property
     def pairs(self) -> np.ndarray:
@@ -75,7 +71,8 @@ def encoded(labels: np.ndarray) -> tuple[np.ndarray, Classes]:
             f"y has {len(names):,} classes, and the limit is {MOST_CLASSES:,}, since each pair of "
             "them is trained. Check that y holds classes, and not ids or continuous values."
         )
-    check_classification_targets(np.resize(names, 3 * len(names)))  # repeats, or it warns of ids
+    if labels.dtype.kind not in "biu":
+        check_classification_targets(names.repeat(3))  # it warns if most labels are distinct
     return names, Classes(np.searchsorted(names, labels).astype(np.uint16))
 
 

@@ -43,7 +43,7 @@ WIDEST = 1 << 17
 """The usual limit is the screens', and nothing here is screened. Past this one, the fixed-point
 squared lengths of a GPU's Gram kernels could overflow."""
 LEAST_TOLERANCE = 1e-12
-MOST_STEPS, MOST_STEPS_A_ROW = 10_000_000, 100
+MOST_STEPS, MOST_STEPS_A_ROW = 100_000_000, 100
 """With no `max_iter`, the larger of these ends a pair that would never converge."""
 
 

@@ -42,8 +42,7 @@ def _variance(table: Table, shelf: Shelf) -> float:
 
     def row_sums(own: range, metric: Metric, constant: float) -> np.ndarray:
         vector = backend.xp.full((1, table.width), constant, precision.dtype)
-        sides = (backend.prepare(side, metric, precision) for side in (shelf.read(own), vector))
-        rows, centre = sides
+        rows, centre = (backend.prepare(x, metric, precision) for x in (shelf.read(own), vector))
         return to_host(backend.matrix(rows, centre, metric))
 
     def mean(metric: Metric, constant: float) -> float:

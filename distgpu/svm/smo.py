@@ -17,7 +17,6 @@ from distgpu.svm.cache import Cache
 
 LOCAL_SHARE, STEPS_A_MEMBER = 0.1, 100
 """A round ends once its members' gap is this share of the whole, or after so many steps each."""
-ALL = slice(None)
 OVERFLOW = (
     "The kernel's values or the coefficients are not finite. Scale X, lower gamma, degree or C, or "
     "pass float64 rows."
@@ -63,7 +62,7 @@ class Solver:
     def resume(self, state: Descent) -> Descent:
         """With each array in its place, and the rows barred from passing their bounds."""
         coefficients, members = to_host(state.coefficients), to_host(state.members)
-        barred = np.where(self._room(coefficients, ALL)[::-1] == 0, np.inf, 0)
+        barred = np.where(self._room(coefficients, slice(None))[::-1] == 0, np.inf, 0)
         self._barred = self._backend.asarray(barred.astype(self._real))
         errors = self._backend.asarray(state.errors)
         return state._replace(coefficients=coefficients, errors=errors, members=members)
@@ -128,7 +127,8 @@ class Solver:
         """Free rows lie on the margin. With none, the intercept is midway between its limits."""
         if not np.isfinite(errors := to_host(state.errors[0, 0])).all():
             raise ValueError(OVERFLOW)
-        free = errors[self._room(state.coefficients, ALL).all(axis=0)]
+        support = np.flatnonzero(state.coefficients != 0)
+        free = errors[support[self._room(state.coefficients, support).all(axis=0)]]
         excess = float(free.mean(dtype=float)) if len(free) else middle
         return state._replace(intercept=state.intercept - excess, done=True)
 

@@ -77,7 +77,8 @@ def train(table: Table, problem: Problem) -> tuple[Trained, None]:
         return machines._replace(solved=count, done=count == len(order))
 
     machines = _on_host(table.iterate(Machines, start, turn))
-    support = classes.by_class[machines.coefficients[:, classes.by_class].any(axis=0)]
+    support = np.flatnonzero(machines.coefficients.any(axis=0))
+    support = support[np.argsort(classes.codes[support], kind="stable")]
     if not len(support):
         raise ValueError(f"C times the weights is too small for {table.precision.name}. Raise it.")
     machines = machines._replace(coefficients=machines.coefficients[:, support])
@@ -125,10 +126,10 @@ def _on_host(machines: Machines) -> Machines:
 
 
 def _record(machines: Machines, classes: Classes, descent: Descent) -> None:
-    pair, ids = descent.pair, classes.rows_of(descent.pair)
-    first, second = classes.pairs[pair]
+    pair, support = descent.pair, np.flatnonzero(descent.coefficients != 0)
+    ids, (first, second) = classes.rows_of(pair)[support], classes.pairs[pair]
     against = np.where(classes.codes[ids] == first, second - 1, first)
-    machines.coefficients[against, ids] = descent.coefficients
+    machines.coefficients[against, ids] = descent.coefficients[support]
     machines.intercepts[pair], machines.steps[pair] = descent.intercept, descent.steps
     machines.gaps[pair] = descent.gap
 

@@ -1,18 +1,22 @@
 """Workers, memory, the cache and faults change no bit of an SVC."""
 
+import os
 import tracemalloc
 
 import dask.array as da
 import dask.config
 import numpy as np
 import pytest
+from distributed import Client
 from numpy.testing import assert_array_equal
 
 from distgpu import SVC
 from distgpu.runtime import progress
 from distgpu.runtime.jobs import preview
 from distgpu.svm.smo import Solver
-from tests.faults.jobs import Events
+from tests.faults import traps
+from tests.faults.fleet import Fleet
+from tests.faults.jobs import SETTINGS, Events
 from tests.oracles import assert_same_arrays
 from tests.shelved_jobs import limited
 from tests.svm.helpers import classes, outcome
@@ -47,6 +51,21 @@ def test_three_workers_give_the_same_and_resume_what_one_began(client, monkeypat
         model.fit(lazy, da.from_array(y, 400))
     assert events.worker_counts == [3] and progress.RESUMING in events
     assert_same_arrays(outcome(model, lazy), expected)
+
+
+@pytest.mark.skipif(not os.getenv("DISTGPU_SLOW_TESTS"), reason="set DISTGPU_SLOW_TESTS=1")
+def test_a_worker_may_die(tmp_path):
+    (X, y), events = classes(1500, 5, np.float32), Events()
+    expected = outcome(SVC().fit(X, y), X)
+    trap = traps.Trap(tmp_path, "distgpu.svm.training._solve", traps.die, call=2, rank=1)
+    settings = dask.config.set(SETTINGS | {"distgpu.snapshot-share": 1e12})
+    with settings, Fleet() as fleet:
+        fleet.resize(3)
+        fleet.client.run(trap.set)
+        with Client(fleet.address), progress.listening(events.append):
+            model = SVC().fit(da.from_array(X, (400, -1)), y)
+    assert events.worker_counts[:2] == [3, 2]
+    assert_same_arrays(outcome(model, X), expected)
 
 
 @pytest.mark.parametrize("k", [2, 3])
