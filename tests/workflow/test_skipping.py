@@ -151,7 +151,7 @@ def test_a_stamp_follows_links_and_ends(tmp_path):
 
 
 def test_a_store_that_cannot_tell_is_always_read_again(tmp_path, rows, monkeypatch):
-    monkeypatch.setattr(stamps, "_MARKS", ["ETag"])
+    monkeypatch.setattr(stamps, "MARKS", ["ETag"])
     url = f"memory://{uuid.uuid4().hex}"
     write_array(url, rows)
     file = write_workflow(tmp_path, FIT | {"data": url})
