@@ -20,10 +20,9 @@ from distgpu.hdbscan.parameters import checked_size, order_for, require_distance
 from distgpu.hdbscan.prediction import Blending, Placing, Space
 from distgpu.hdbscan.selection import Selection
 from distgpu.kmeans.parameters import require_integer
-from distgpu.neighbors.given import Given
+from distgpu.neighbors.given import FittedToGraph, Given
 from distgpu.neighbors.graph import Graph
 from distgpu.runtime.dataset import Dataset
-from distgpu.runtime.fitted import Fitted
 from distgpu.runtime.inputs import Home, Input, as_input, is_dask
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for, in_form_of, map_rows, map_rows_lazily
@@ -34,7 +33,7 @@ from distgpu.runtime.sparse_inputs import is_sparse
 TREE = tuple(f"tree_{name}" for name in Hierarchy._fields)
 
 
-class HDBSCAN(ClusterMixin, Fitted):
+class HDBSCAN(ClusterMixin, FittedToGraph):
     """Clusters of any shape and density, with the rows between them as noise.
 
     Parameters
@@ -243,11 +242,11 @@ class HDBSCAN(ClusterMixin, Fitted):
 
     def _remember(self, given: Given, parameters: dict[str, Any]) -> None:
         self._fitted_parameters, self.rows_ = parameters, None
-        if not given.graph:
+        self._note_columns(given)
+        if not given.graph and self._order.distance:
             assert isinstance(given.rows, Input)
-            self._check_columns(given.data, data := given.rows.data, reset=True)
-            if self._order.distance:
-                self.rows_ = data.to_dask() if isinstance(data, Dataset) else data
+            data = given.rows.data
+            self.rows_ = data.to_dask() if isinstance(data, Dataset) else data
 
     def _learnt(self, *names: str) -> dict[str, Any]:
         arrays = super()._learnt(*names)

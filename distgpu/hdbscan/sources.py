@@ -15,6 +15,7 @@ from distgpu.hdbscan.reachability import Reachability
 from distgpu.neighbors.book import Book, Goal
 from distgpu.neighbors.build import Builder
 from distgpu.neighbors.ladder import Progress
+from distgpu.neighbors.listed import require_rows
 from distgpu.runtime.block import Block
 from distgpu.runtime.shelves import runs
 from distgpu.runtime.table import Table
@@ -63,9 +64,8 @@ class FromGraph(_FromDistances):
     """The job's companion has the indices. Its edges are taken to be all that there are."""
 
     def lists(self) -> Neighbours:
-        (ids,) = self._table.companions(range(n_rows := self._table.n_rows))
-        if int(ids.min()) < 0 or int(ids.max()) >= n_rows:
-            raise ValueError("X's graph has a neighbour that is no row. Build it anew.")
+        (ids,) = self._table.companions(range(self._table.n_rows))
+        require_rows(ids)
         return Neighbours(self._read(slice(None)), ids.astype(np.int64, copy=False))
 
     def finder(self, reachability: Reachability) -> Finder:

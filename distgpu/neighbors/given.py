@@ -10,6 +10,7 @@ from distgpu.backend.arrays import on_gpu
 from distgpu.backend.precision import precision_for
 from distgpu.backend.selection import Neighbours
 from distgpu.neighbors.graph import USUAL_RECALL, Graph, graph_request, knn_graph
+from distgpu.runtime.fitted import Fitted
 from distgpu.runtime.inputs import Home, Input, as_input
 from distgpu.runtime.job import Job
 from distgpu.runtime.output import Path
@@ -78,6 +79,15 @@ class Given(NamedTuple):
         zeros = (np.broadcast_to(np.zeros((), dtype), (self.rows.shape[0], k)) for dtype in types)
         is_lazy = isinstance(self.rows, Input) and self.rows.home is Home.LAZY
         return Neighbours(*(map(lazy_zeros, zeros) if is_lazy else zeros))
+
+
+class FittedToGraph(Fitted):
+    def _note_columns(self, given: Given) -> None:
+        """A graph has none, and those of an earlier fit no longer hold."""
+        for name in "n_features_in_", "feature_names_in_":
+            self.__dict__.pop(name, None)
+        if not given.graph:
+            self._check_columns(given.data, given.rows, reset=True)
 
 
 def _as_graph(X: Any) -> Graph | None:

@@ -10,8 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from distgpu.distances.choices import distance_for, require_choice
 from distgpu.kmeans.parameters import Seed, require_integer, require_seed, seed_for
-from distgpu.neighbors.given import Given
-from distgpu.runtime.fitted import Fitted
+from distgpu.neighbors.given import FittedToGraph, Given
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for
 from distgpu.runtime.output import Path
@@ -35,7 +34,7 @@ class Embedded(NamedTuple):
     """With the seed that was used."""
 
 
-class Spectral(Fitted):
+class Spectral(FittedToGraph):
     model_arrays = "eigenvalues", "residuals"
     model_values = "n_connected_components", "n_iter", "converged"
     dropped: ClassVar[int]
@@ -114,11 +113,7 @@ class Spectral(Fitted):
         return Embedded(spectrum, sample, embedding, groups, parameters)
 
     def _become(self, given: Given, embedded: Embedded) -> None:
-        if given.graph:
-            for name in "n_features_in_", "feature_names_in_":
-                self.__dict__.pop(name, None)
-        else:
-            self._check_columns(given.data, given.rows, reset=True)
+        self._note_columns(given)
         values, residuals, self.n_connected_components_, self.n_iter_, self.converged_ = (
             embedded.spectrum
         )

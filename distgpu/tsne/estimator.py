@@ -9,8 +9,7 @@ from distgpu.backend.precision import precision_for
 from distgpu.backend.selection import Neighbours
 from distgpu.kmeans.parameters import Seed, seed_for
 from distgpu.neighbors.audit import without_own
-from distgpu.neighbors.given import Given
-from distgpu.runtime.fitted import Fitted
+from distgpu.neighbors.given import FittedToGraph, Given
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for, preview
@@ -21,7 +20,7 @@ from distgpu.tsne.parameters import check_parameters, require_distances, schedul
 from distgpu.tsne.principal import principal_components, principal_job
 
 
-class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Fitted):
+class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FittedToGraph):
     """A layout in which each row stays near its neighbours, by t-distributed neighbour embedding.
 
     Parameters
@@ -125,8 +124,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Fitted):
         checkpoint = checkpoint_for(self.checkpoint, job, identity)
         (divergence, steps), (embedding,) = run_shelved(job, lay_out, order, checkpoint=checkpoint)
 
-        if not given.graph:
-            self._check_columns(given.data, given.rows, reset=True)
+        self._note_columns(given)
         self.embedding_, self.kl_divergence_, self.n_iter_ = embedding, divergence, steps - 1
         self.learning_rate_ = order.schedule.learning_rate
         used = {"random_state": order.seed, "checkpoint": None}

@@ -8,9 +8,8 @@ from scipy.sparse import csr_array, csr_matrix
 from distgpu.backend.arrays import to_host
 from distgpu.backend.select import backend_holding
 from distgpu.backend.selection import Neighbours
-from distgpu.neighbors.given import Given
+from distgpu.neighbors.given import FittedToGraph, Given
 from distgpu.runtime.dataset import Dataset
-from distgpu.runtime.fitted import Fitted
 from distgpu.runtime.inputs import as_input
 from distgpu.runtime.residence import as_dask
 from distgpu.umap.fuzzy import fuzzy_set
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 UNSAVED = "checkpoint", "precomputed_knn", "tqdm_kwds"
 
 
-class Learnt(Fitted):
+class Learnt(FittedToGraph):
     saved_kind = "umap"
     per_row = "embedding", "knn_distances", "knn_indices", "rows"
     model_arrays = (
@@ -70,10 +69,8 @@ class Learnt(Fitted):
         return csr_array(parts, (len(self.embedding_), self.n_features_in_))
 
     def _keep_rows(self, given: Given, are_distances: bool) -> None:
-        for name in "graph_", "n_features_in_", "feature_names_in_":
-            self.__dict__.pop(name, None)
-        if not given.graph:
-            self._check_columns(given.data, given.rows, reset=True)
+        self.__dict__.pop("graph_", None)
+        self._note_columns(given)
         rows: Any = None if given.graph or are_distances else kept_rows(given.rows)
         is_sparse = isinstance(rows, csr_array)
         parts: Any = (rows.data, rows.indices, rows.indptr) if is_sparse else [None] * 3
