@@ -33,6 +33,7 @@ def name_of(kernel):
 def audit(architecture, launches):
     distinct = {repr(launch): launch for launch in ((name_of(k), *rest) for k, *rest in launches)}
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # It only takes time.
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "launches")
         exchange.write_bytes(pickle.dumps((architecture, list(distinct.values()))))

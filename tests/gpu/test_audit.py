@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import sys
+from functools import cache
 from unittest import mock
 
 import dask.config
@@ -153,11 +154,16 @@ def svm_workload():
     svm.add_lines(room[:, None], changes, Csr(np.arange(2), slots, changes), lines)
 
 
-@pytest.mark.parametrize("architecture", SHARED_KIB)
-def test_float32_kernels(architecture, monkeypatch):
-    with interpreting(architecture) as launches, dask.config.set({"distgpu.backend": "gpu"}):
-        float32_workload(monkeypatch.setattr)
-        neighbour_workload(monkeypatch.setattr, everything=architecture == 90)
+@cache
+def recorded_launches(is_hopper):
+    """All the other cards have the same tiles, and so the same launches."""
+    with (
+        interpreting(90 if is_hopper else 80) as launches,
+        dask.config.set({"distgpu.backend": "gpu"}),
+        pytest.MonkeyPatch.context() as patches,
+    ):
+        float32_workload(patches.setattr)
+        neighbour_workload(patches.setattr, everything=is_hopper)
         graph_index_workload()
         index_workload()
         spectral_workload()
@@ -165,9 +171,14 @@ def test_float32_kernels(architecture, monkeypatch):
         hdbscan_workload()
         umap_workload()
         svm_workload()
-        matrix_workload(everything=architecture == 90)
+        matrix_workload(everything=is_hopper)
     get_backend.cache_clear()
-    reports = audit(architecture, launches)
+    return launches
+
+
+@pytest.mark.parametrize("architecture", SHARED_KIB)
+def test_float32_kernels(architecture):
+    reports = audit(architecture, recorded_launches(architecture == 90))
 
     assert {report.kernel for report in reports} == all_kernels(), "add it to the workload"
     for report in reports:
