@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.utils import column_or_1d
-from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from distgpu.backend.arrays import to_host
@@ -50,7 +49,13 @@ def labels_on_host(y: Any, n_rows: int) -> np.ndarray:
     labels = Input("y", labels, Home.LAZY).in_memory() if is_dask(labels) else labels
     if np.ma.is_masked(labels):
         raise ValueError("y has masked values. Fill them in or leave those rows out.")
-    labels = column_or_1d(to_host(labels), warn=True)
+    labels = to_host(labels)
+    # scikit-learn takes no StringDType, and NumPy makes text of a list's NaN and numbers.
+    if labels.dtype.kind == "T":
+        labels = labels.astype(object)
+    elif labels.dtype.kind == "U" and isinstance(y, list | tuple):
+        _distinct(np.array(y, object))
+    labels = column_or_1d(labels, warn=True)
     if len(labels) != n_rows:
         raise ValueError(
             f"y has {len(labels):,} labels, but X has {n_rows:,} rows. Give one label for each row."
@@ -60,12 +65,10 @@ def labels_on_host(y: Any, n_rows: int) -> np.ndarray:
 
 def encoded(labels: np.ndarray) -> tuple[np.ndarray, Classes]:
     """The distinct labels, and the rows' classes."""
-    if labels.dtype.kind == "f" and not (finite := np.isfinite(labels)).all():
-        Input("y", labels, Home.HOST).origin().refuse(int(finite.argmin()), "NaN or infinity")
-    try:
-        names = np.unique(labels)
-    except TypeError:
-        raise ValueError("y has missing labels, or mixes text and numbers. Mend those.") from None
+    if labels.dtype.kind in "fmM" and not (finite := np.isfinite(labels)).all():
+        fault = "NaN or infinity" if labels.dtype.kind == "f" else "NaT"
+        Input("y", labels, Home.HOST).origin().refuse(int(finite.argmin()), fault)
+    names = _distinct(labels)
     if len(names) > MOST_CLASSES:
         raise ValueError(
             f"y has {len(names):,} classes, and the limit is {MOST_CLASSES:,}, since each pair of "
@@ -74,6 +77,13 @@ def encoded(labels: np.ndarray) -> tuple[np.ndarray, Classes]:
     if labels.dtype.kind not in "biu":
         check_classification_targets(names.repeat(3))  # it warns if most labels are distinct
     return names, Classes(np.searchsorted(names, labels).astype(np.uint16))
+
+
+def _distinct(labels: np.ndarray) -> np.ndarray:
+    try:
+        return np.unique(labels)
+    except TypeError:
+        raise ValueError("y has missing labels, or mixes text and numbers. Mend those.") from None
 
 
 def check_class_weight(given: Any) -> None:
@@ -92,10 +102,8 @@ def weights_of(
     """Each class's weight, and each row's with that in it."""
     if isinstance(class_weight, str):
         by_class = len(classes.codes) / (len(names) * classes.sizes)
-    elif class_weight:
-        by_class = compute_class_weight(dict(class_weight), classes=names, y=names)
     else:
-        by_class = np.ones(len(names))
+        by_class = _named_weights(names, class_weight or {})
     weights = by_class[classes.codes]
     if given := as_weights(sample_weight, rows):
         own = to_host(given.in_memory()).astype(float)
@@ -108,3 +116,10 @@ def weights_of(
             "or more."
         )
     return by_class, weights
+
+
+def _named_weights(names: np.ndarray, given: Mapping[Any, float]) -> np.ndarray:
+    """As in scikit-learn, a key may be no class only if every class has one."""
+    if (unknown := set(given) - set(names)) and set(names) - set(given):
+        raise ValueError(f"class_weight has {min(map(repr, unknown))}, which is no label of y.")
+    return np.array([given.get(name, 1) for name in names], float)

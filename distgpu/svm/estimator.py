@@ -179,7 +179,8 @@ class SVC(ClassifierMixin, Fitted):
         if self._numbers is self.classes_:
             return found
         if is_dask(found):
-            names = self.classes_.astype(object)  # as a Dataset has its text
+            is_text = self.classes_.dtype.kind == "U"  # a Dataset has that as objects
+            names = self.classes_.astype(object) if is_text else self.classes_
             return found.map_blocks(partial(np.take, names), meta=names[:0])
         return self.classes_[to_host(found)]
 
@@ -268,6 +269,7 @@ class SVC(ClassifierMixin, Fitted):
         learnt = super()._learnt(*names)
         if (labels := learnt.get("classes")) is not None:
             plain = labels.astype(str) if labels.dtype.kind == "M" else labels
+            plain = plain.astype(np.int64) if labels.dtype.kind == "m" else plain
             learnt["classes"] = [labels.dtype.str, plain.tolist()]
         return learnt
 

@@ -73,9 +73,14 @@ def decide(panel: Panel, verdict: Verdict, block: Block, vectors: Array) -> tupl
     backend, real, others = block.backend, block.rows.precision.dtype, block.prepare(vectors)
 
     def batch(own: range) -> Array:
-        entries = backend.pairwise(block.part(own).rows, others, *panel.kernel.entry(real))
+        part = block.part(own)
+        entries = backend.pairwise(part.rows, others, *panel.kernel.entry(real))
         lines = backend.xp.ascontiguousarray(entries.T)
-        return verdict(backend, panel, _product(backend, panel.weights, lines, panel.intercepts))
+        decisions = _product(backend, panel.weights, lines, panel.intercepts)
+        if not (is_finite := backend.xp.isfinite(decisions).all(axis=0)).all():
+            fault = f"values that overflow the kernel in {real}"
+            part.origin.refuse(int(is_finite.argmin()), fault)
+        return verdict(backend, panel, decisions)
 
     step = max(LEAST_BATCH, BATCH_ENTRIES // panel.row_values)
     results = backend.xp.concatenate([batch(own) for own in runs(range(len(block)), step)])

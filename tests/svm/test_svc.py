@@ -2,6 +2,7 @@
 
 import pickle
 
+import dask.array as da
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -115,18 +116,52 @@ def test_rows_wider_than_the_usual_limit():
         np.array([2.0, -1.0, 5.0], np.float32),
         np.array([True, False, True]),
         np.array(["2020-01-02", "1999-01-01", "2021-01-01"], "datetime64[ns]"),
+        np.array([3, 1, 2], "timedelta64[s]"),
     ],
     ids=lambda names: names.dtype.name,
 )
 def test_any_labels_are_predicted_saved_and_pickled(names, tmp_path):
     X, y = gaussian(30, 2) + 20 * (np.arange(30) % 3)[:, None], np.resize(names, 30)
-    weights = None if names.dtype.kind == "M" else {y[0]: 2}
+    weights = None if names.dtype.kind in "mM" else {y[0]: 2}
     model = SVC(class_weight=weights).fit(X, y)
     model.save(tmp_path / "model")
     for copy in distgpu.load(tmp_path / "model"), pickle.loads(pickle.dumps(model)):
         assert_array_equal(copy.predict(X), y, strict=True)
         assert_same_arrays(outcome(copy, X), outcome(model, X))
         assert clone(copy).get_params() == model.get_params()
+
+
+def test_dates_stay_dates_for_lazy_rows():
+    X, y = np.float32([[0], [1]]), np.array(["2020-01-02", "1999-01-01"], "datetime64[ns]")
+    assert_array_equal(SVC().fit(X, y).predict(da.from_array(X)).compute(), y, strict=True)
+
+
+def test_labels_of_numpy_s_string_type():
+    y = np.array(["yes", "no"], np.dtypes.StringDType())
+    assert SVC().fit([[0], [1]], y).score([[0], [1]], y) == 1
+
+
+def test_class_weights_for_digits_as_text():
+    X, y = [[0], [1]], ["1", "2"]
+    assert SVC(class_weight={"2": 5}).fit(X, y).class_weight_.tolist() == [1, 5]
+    with pytest.raises(ValueError, match="class_weight has 2, which is no label"):
+        SVC(class_weight={2: 5}).fit(X, y)
+
+
+@pytest.mark.parametrize(("scale", "size"), [(1e-25, "small"), (1e-19, "small"), (1e25, "large")])
+def test_a_variance_out_of_range_is_not_taken_for_none(scale, size):
+    with pytest.raises(ValueError, match=f"variance of X is too {size}"):
+        SVC().fit(np.float32([[0], [scale]]), [0, 1])
+
+
+def test_equal_values_have_a_gamma_of_one():
+    assert SVC().fit(np.full((2, 2), 3.0), [0, 1]).gamma_ == 1
+
+
+def test_a_row_that_overflows_the_kernel_gets_no_label():
+    model = SVC(kernel="poly").fit(np.float32([[1], [2]]), [0, 1])
+    with pytest.raises(ValueError, match="overflow the kernel in float32 in row 1"):
+        model.predict(np.float32([[1], [1e15]]))
 
 
 def test_a_fit_that_is_cut_short_says_so():
@@ -173,6 +208,8 @@ def test_a_parameter_is_refused_by_name(options):
         ({"y": [0, 1]}, "2 labels, but X has 3 rows"),
         ({"y": [0, 1, np.nan]}, "y has NaN or infinity in row 2"),
         ({"y": np.array(["a", None, "b"])}, "missing labels"),
+        ({"y": ["a", np.nan, "b"]}, "missing labels"),
+        ({"y": np.array(["2020", "NaT", "2021"], "datetime64[D]")}, "y has NaT in row 1"),
         ({"y": [0.5, 1.5, 2]}, "continuous"),
         ({"X": np.zeros((3000, 1)), "y": range(3000)}, "3,000 classes"),
         ({"sample_weight": [1, -1, 1]}, "sample_weight has a negative value.* row 1"),
