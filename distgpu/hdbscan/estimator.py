@@ -20,8 +20,9 @@ from distgpu.hdbscan.parameters import checked_size, order_for, require_distance
 from distgpu.hdbscan.prediction import Blending, Placing, Space
 from distgpu.hdbscan.selection import Selection
 from distgpu.kmeans.parameters import require_integer
-from distgpu.neighbors.given import FittedToGraph, Given
+from distgpu.neighbors.given import Given
 from distgpu.neighbors.graph import Graph
+from distgpu.neighbors.kept_rows import KeepsRows
 from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Home, Input, as_input, is_dask
 from distgpu.runtime.job import Job
@@ -33,7 +34,7 @@ from distgpu.runtime.sparse_inputs import is_sparse
 TREE = tuple(f"tree_{name}" for name in Hierarchy._fields)
 
 
-class HDBSCAN(ClusterMixin, FittedToGraph):
+class HDBSCAN(ClusterMixin, KeepsRows):
     """Clusters of any shape and density, with the rows between them as noise.
 
     Parameters
@@ -138,6 +139,8 @@ class HDBSCAN(ClusterMixin, FittedToGraph):
         parameters = self.get_params(deep=False)
         identity = {"min_samples": order.min_samples, "alpha": order.alpha}
         identity |= {name: parameters[name] for name in ("metric", "metric_params")}
+        if given.graph and self.checkpoint is not None:  # A snapshot goes by the distances alone.
+            identity["indices"] = job.companions[0].in_memory()
         checkpoint = checkpoint_for(parameters.pop("checkpoint"), job, identity)
         learnt, results = run_shelved(job, cluster_table, order, *source, checkpoint=checkpoint)
         arrays = zip((*RESULTS, *TREE), (*results, *learnt.tree), strict=True)
@@ -146,6 +149,7 @@ class HDBSCAN(ClusterMixin, FittedToGraph):
         self.tree_labels_, self.n_clusters_ = learnt.labels, int(learnt.labels.max()) + 1
         self.n_unproven_edges_ = _unproven(given.graph, learnt.unproven) if given.graph else 0
         self._remember(given, parameters)
+        self._hash_rows()
         self._find_centres()
         return self
 
@@ -155,7 +159,7 @@ class HDBSCAN(ClusterMixin, FittedToGraph):
 
     def approximate_predict(self, X: Any) -> tuple[Any, Any]:
         """The label of each new row, and its probability."""
-        job, fitted = self.job_for_predict(X), self._fitted_rows()
+        job, fitted = self.job_for_predict(X), self._unchanged_rows()
         placing = self._placing(Space.of(self._distance, job.rows, fitted))
         selection = Selection.of(self._tree, self.tree_labels_, self._order.rule.epsilon)
         label = partial(prediction.label_new, placing, selection)
@@ -164,7 +168,7 @@ class HDBSCAN(ClusterMixin, FittedToGraph):
 
     def membership_vector(self, X: Any) -> Any:
         """For each new row, its share in each cluster. What they lack of 1 is its share in none."""
-        rows, fitted = self._new_rows(X), self._fitted_rows()
+        rows, fitted = self._new_rows(X), self._unchanged_rows()
         if not self.n_clusters_:
             return _no_memberships(rows)
         placing = self._placing(space := Space.of(self._distance, rows, fitted))
@@ -176,7 +180,7 @@ class HDBSCAN(ClusterMixin, FittedToGraph):
 
     def all_points_membership_vectors(self) -> Any:
         """The same for the fitted rows."""
-        rows, exits = self._fitted_rows(), self._exits()
+        rows, exits = self._unchanged_rows(), self._exits()
         if not self.n_clusters_:
             return _no_memberships(rows)
         ids, offsets = exemplars(self._tree, self.tree_labels_, exits)
@@ -248,12 +252,6 @@ class HDBSCAN(ClusterMixin, FittedToGraph):
             data = given.rows.data
             self.rows_ = data.to_dask() if isinstance(data, Dataset) else data
 
-    def _learnt(self, *names: str) -> dict[str, Any]:
-        arrays = super()._learnt(*names)
-        if "rows" in arrays and arrays["rows"].dtype.name == "bfloat16":  # which Zarr lacks
-            arrays["rows"] = arrays["rows"].astype(np.float32)
-        return arrays
-
     def _find_centres(self) -> None:
         self.centroids_ = self.medoids_ = None
         if self.store_centers:
@@ -272,6 +270,10 @@ class HDBSCAN(ClusterMixin, FittedToGraph):
                 "from. Fit it to the rows."
             )
         return as_input(self.rows_, "the fitted data")
+
+    def _unchanged_rows(self) -> Input:
+        self._require_unchanged_rows()
+        return self._fitted_rows()
 
     def _new_rows(self, X: Any) -> Input:
         self._fitted_rows()

@@ -173,6 +173,7 @@ class UMAP(TransformerMixin, Learnt):
         (embedding,) = run_shelved(job, jobs.layout_table, order, checkpoint=checkpoint)[1]
 
         self._keep_rows(given, are_distances=self.metric == "precomputed")
+        self._hash_rows()
         self._keep_order(order, parameters)
         self.embedding_, self.graph_metric_ = embedding, metric
         self.knn_distances_, self.knn_indices_ = lists
@@ -184,6 +185,7 @@ class UMAP(TransformerMixin, Learnt):
     def transform(self, X: Any) -> Any:
         """Place rows in the fitted layout, each by itself. Fitted rows get their `embedding_`."""
         given, fitted, parameters = self._new_rows(X), self._rows, self._fitted_parameters
+        self._require_unchanged_rows()
         rows = inputs.kept_rows(given.rows)
         embedding = to_host(as_input(self.embedding_, "embedding_").in_memory())
         if inputs.are_same(rows, fitted):

@@ -72,10 +72,13 @@ def _are_equal(rows: Any, others: Any) -> bool:
 
 
 def target_values(y: Any, n_rows: int) -> np.ndarray:
-    values = np.asarray(per_row(y, "y"))
+    values = np.asanyarray(per_row(y, "y"))
     if values.ndim not in (1, 2) or len(values) != n_rows:
         raise ValueError(f"y has shape {values.shape}, and X has {n_rows:,} rows. Give one each.")
-    return values.reshape(n_rows, -1)
+    gaps = per_row(y.isna(), "y") if hasattr(y, "isna") else np.ma.getmaskarray(values)
+    if (is_missing := np.asarray(gaps).reshape(n_rows, -1).any(axis=1)).any():
+        raise ValueError(f"y has no value in row {is_missing.argmax():,}. An unknown label is -1.")
+    return np.asarray(values).reshape(n_rows, -1)
 
 
 def classes_of(values: np.ndarray) -> np.ndarray:

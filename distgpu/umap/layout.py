@@ -93,7 +93,8 @@ def lay_out(
     def checked(state: Epochs) -> Epochs:
         return state if state.digest == first.digest else first
 
-    first = Epochs(backend.digest(pulls.columns, 0), plan.n_epochs)
+    digest = backend.digest(pulls.columns, 0) ^ backend.digest(links.weights, len(links.weights))
+    first = Epochs(digest, plan.n_epochs)
     tiles.table.iterate(Epochs, lambda: first, step, checked, [tiles.shelf(kept)])
     return kept
 

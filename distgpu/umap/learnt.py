@@ -8,10 +8,9 @@ from scipy.sparse import csr_array, csr_matrix
 from distgpu.backend.arrays import to_host
 from distgpu.backend.select import backend_holding
 from distgpu.backend.selection import Neighbours
-from distgpu.neighbors.given import FittedToGraph, Given
-from distgpu.runtime.dataset import Dataset
+from distgpu.neighbors.given import Given
+from distgpu.neighbors.kept_rows import KeepsRows
 from distgpu.runtime.inputs import as_input
-from distgpu.runtime.residence import as_dask
 from distgpu.umap.fuzzy import fuzzy_set
 from distgpu.umap.inputs import kept_rows
 from distgpu.umap.jobs import Order, on_device
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 UNSAVED = "checkpoint", "precomputed_knn", "tqdm_kwds"
 
 
-class Learnt(FittedToGraph):
+class Learnt(KeepsRows):
     saved_kind = "umap"
     per_row = "embedding", "knn_distances", "knn_indices", "rows"
     model_arrays = (
@@ -73,6 +72,7 @@ class Learnt(FittedToGraph):
         self._note_columns(given)
         rows: Any = None if given.graph or are_distances else kept_rows(given.rows)
         is_sparse = isinstance(rows, csr_array)
+        rows = rows.copy() if is_sparse else rows
         parts: Any = (rows.data, rows.indices, rows.indptr) if is_sparse else [None] * 3
         self.sparse_values_, self.sparse_columns_, self.sparse_offsets_ = parts
         self.rows_ = None if is_sparse else rows
@@ -87,7 +87,3 @@ class Learnt(FittedToGraph):
         self.a_, self.b_ = order.schedule.a, order.schedule.b
         unsaved = UNSAVED if self.start_ is None else (*UNSAVED, "init")
         self._fitted_parameters = {n: v for n, v in parameters.items() if n not in unsaved}
-
-    def _learnt(self, *names: str) -> dict[str, Any]:
-        found = super()._learnt(*names).items()
-        return {name: as_dask(own) if isinstance(own, Dataset) else own for name, own in found}

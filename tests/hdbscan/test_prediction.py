@@ -65,6 +65,23 @@ def test_bfloat16_rows_are_saved(tmp_path):
     assert_array_equal(distgpu.load(tmp_path / "model").predict(NEW), model.predict(NEW))
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_rows_that_change_after_the_fit_are_refused(backend, tmp_path, order):
+    model = HDBSCAN(8).fit(rows := X.copy(order))
+    expected = model.predict(NEW)
+    rows[-1, -1] += 1
+    for call, *arguments in (
+        (model.predict, NEW),
+        (model.membership_vector, NEW),
+        (model.all_points_membership_vectors,),
+        (model.save, tmp_path / "model"),
+    ):
+        with pytest.raises(ValueError, match="changed in place"):
+            call(*arguments)
+    rows[:] = X
+    assert_array_equal(pickle.loads(pickle.dumps(model)).predict(NEW), expected)
+
+
 def test_workflow_steps(tmp_path):
     write_array(tmp_path / "rows.zarr", X)
     steps = [

@@ -44,6 +44,14 @@ def test_a_failed_fit_resumes_from_its_checkpoint(backend, monkeypatch, tmp_path
     assert_same_arrays(outcome(model.fit(X)), expected)
 
 
+def test_graphs_with_the_same_distances_share_no_snapshot(tmp_path):
+    graph = distgpu.knn_graph(X[:30], 4)
+    other = distgpu.Graph(graph.parameters, {}, [graph.distances, (graph.indices + 1) % 30])
+    with dask.config.set({"distgpu.snapshot-share": 1e12}):
+        model = HDBSCAN(checkpoint=tmp_path).fit(graph).fit(other)
+    assert_same_arrays(outcome(model), outcome(HDBSCAN().fit(other)))
+
+
 @pytest.mark.parametrize("kind", ["euclidean", "manhattan", "precomputed", "graph"])
 def test_the_least_memory_is_enough_and_less_is_refused(kind):
     with dask.config.set({"distgpu.backend": "cpu"}):

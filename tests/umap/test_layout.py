@@ -2,7 +2,9 @@
 
 import pickle
 
+import ml_dtypes
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -107,6 +109,32 @@ def test_a_saved_or_pickled_model_is_the_same(tmp_path, form):
         assert_array_equal(other.graph_.toarray(), model.graph_.toarray())
 
 
+def test_a_pickle_outlives_the_fitted_file(tmp_path):
+    np.save(path := tmp_path / "rows.npy", X)
+    model = UMAP(n_epochs=3).fit(path)
+    pickled, expected = pickle.dumps(model), model.transform(X[:5] + 0.1)
+    path.unlink()
+    assert_array_equal(pickle.loads(pickled).transform(X[:5] + 0.1), expected)
+
+
+def test_bfloat16_rows_are_saved(tmp_path):
+    model = UMAP(n_epochs=3).fit(rows := X.astype(ml_dtypes.bfloat16))
+    model.save(tmp_path / "model")
+    assert_array_equal(distgpu.load(tmp_path / "model").transform(rows), model.embedding_)
+
+
+def test_rows_that_change_after_the_fit_give_no_wrong_places(backend, tmp_path):
+    dense, stored, new = X.copy(), sparse.csr_matrix(X), X[:5] + 0.1
+    model, of_stored = UMAP(n_epochs=3).fit(dense), UMAP(n_epochs=3).fit(stored)
+    expected = of_stored.transform(new)
+    dense[-1, -1] += 1
+    stored.data *= -1
+    assert_array_equal(of_stored.transform(new), expected)
+    for call, argument in (model.transform, dense), (model.save, tmp_path / "model"):
+        with pytest.raises(ValueError, match="changed in place"):
+            call(argument)
+
+
 @pytest.mark.parametrize(
     ("options", "y", "message"),
     [
@@ -122,6 +150,8 @@ def test_a_saved_or_pickled_model_is_the_same(tmp_path, form):
         ({"precomputed_knn": (X.argsort(), X)}, None, "is not nearest first"),
         ({}, [0, 1], "X has 60 rows"),
         ({}, [0] * 59 + [np.nan], "y has no label in row 59"),
+        ({}, pd.Series([1] * 59 + [None], dtype="Int64"), "y has no value in row 59"),
+        ({}, pd.Series(["a"] * 59 + [None], dtype="string"), "y has no value in row 59"),
         ({"target_metric": "l2"}, [0] * 59 + [np.nan], "y has NaN or infinity in row 59"),
     ],
 )

@@ -61,6 +61,14 @@ def test_a_failed_fit_resumes_and_another_graph_does_not(backend, tmp_path):
     assert_array_equal(model.fit_transform(other), expected[1])
 
 
+def test_the_same_links_with_other_weights_share_no_snapshot(tmp_path):
+    ids, distances = (np.arange(20)[:, None] + [1, 2, 3]) % 20, np.tile([1.0, 2, 3], (20, 1))
+    graphs = [Graph({"metric": "l2"}, {}, [distances, own]) for own in (ids, np.roll(ids, 1, 1))]
+    with dask.config.set({"distgpu.snapshot-share": 1e12}):
+        found = [UMAP(4, n_epochs=3, checkpoint=tmp_path).fit_transform(own) for own in graphs]
+    assert_array_equal(found[1], UMAP(4, n_epochs=3).fit_transform(graphs[1]))
+
+
 @pytest.mark.parametrize(("k", "width"), [(30, 2), (4, 24)])
 def test_the_peak_is_within_the_plan_and_less_is_refused(k, width):
     graph, model = graph_of(gaussian(3000, 6), k), UMAP(k + 1, width, n_epochs=1)
