@@ -179,7 +179,8 @@ class Index(BaseEstimator):
         """By `n_probes`, the share of the true `k` nearest that `search` finds.
 
         With no queries, about 1,000 of the rows stand for them, and none counts as its own
-        neighbour. `n_probes` is one number or several, and by default a range of powers of two.
+        neighbour. A graph takes new points near them instead. `n_probes` is one number or several,
+        and by default a range of powers of two.
         """
         contents, wish = self._fitted(), self.wish(k, None, refine, source)
         if queries is None:

@@ -94,6 +94,10 @@ class Contents(Protocol):
         Those on the host are finite. For others it may raise `NonFiniteError`.
         """
 
+    @property
+    def favours_own_rows(self) -> bool:
+        """Whether it finds the neighbours of its own rows far more easily than those of others."""
+
     def is_exact(self, wish: Wish) -> bool:
         """Whether such a search's costs are the true ones."""
 

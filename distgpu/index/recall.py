@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from distgpu.backend.arrays import to_host
+from distgpu.backend.metrics import COSINE, EUCLIDEAN
+from distgpu.backend.precision import FLOAT64
 from distgpu.backend.select import get_backend
 from distgpu.backend.selection import Neighbours
 from distgpu.distances.knn import knn
@@ -16,7 +18,7 @@ from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.residence import as_dask
 from distgpu.runtime.sampling import Sample, sampled
 
-SAMPLED_QUERIES = 1000
+SAMPLED_QUERIES, MIRRORED_RANK = 1000, 10
 
 
 def recall_by_effort(
@@ -30,7 +32,10 @@ def recall_by_effort(
     originals, own = contents.originals(wish.source), None
     if queries is None:
         queries, own = _sampled_rows(originals, contents.n_rows)
-        wish = wish._replace(k=wish.k + 1)
+        if contents.favours_own_rows:
+            queries, own = _points_among(contents, originals[0].vectors, queries), None
+        else:
+            wish = wish._replace(k=wish.k + 1)
 
     def of_others(found: Neighbours) -> Neighbours:
         return found if own is None else without_own(np, found, own)
@@ -58,6 +63,20 @@ def _sampled_rows(originals: Iterable[Original], n_rows: int) -> tuple[np.ndarra
     return np.concatenate(vectors), np.concatenate(numbers)
 
 
+def _points_among(contents: Contents, vectors: Input, rows: np.ndarray) -> np.ndarray:
+    """New points that lie as other rows would: each row, mirrored through two of its neighbours."""
+    metric, rank = (
+        COSINE if contents.metric.unit_rows else EUCLIDEAN,
+        min(MIRRORED_RANK, contents.n_rows - 1),
+    )
+    near = knn(rows, vectors.data, rank + 1, metric.name)[1]
+    corners = rows, *(_numbered(vectors, near[:, place]) for place in (rank // 2, rank))
+    own, first, second = (
+        get_backend("cpu").prepare(c.astype(float), metric, FLOAT64).dense() for c in corners
+    )
+    return (first + (second - own)).clip(-contents.precision.largest, contents.precision.largest)
+
+
 def _exact(
     contents: Contents, originals: Iterable[Original], queries: np.ndarray, k: int
 ) -> Neighbours:
@@ -77,4 +96,4 @@ def _numbered(rows: int | Input, places: np.ndarray) -> np.ndarray:
     distinct, inverse = np.unique(places, return_inverse=True)
     data = as_dask(rows.data) if rows.home is Home.LAZY else rows.data
     taken = rows._replace(data=data[distinct])
-    return to_host(taken.in_memory())[inverse].reshape(places.shape)
+    return to_host(taken.in_memory())[inverse.reshape(places.shape)]

@@ -227,6 +227,14 @@ def test_evaluate_agrees_with_float64(named):
     assert list(named.evaluate(k=20)) == [20, 32, 64, 128, 256]
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_evaluate_with_no_queries_does_not_flatter_the_graph(metric):
+    rows, queries = np.split(gaussian(3500, 24), [3000])
+    index = GraphIndex(12, metric).fit(rows)
+    assert index.evaluate(n_probes=10) == pytest.approx(index.evaluate(queries, 10, 10), abs=0.06)
+    assert GraphIndex().fit(rows[:2]).evaluate(k=1, n_probes=4) == {4: 1}
+
+
 @pytest.mark.parametrize("metric", ["euclidean", "inner_product"])
 def test_added_rows_are_found_as_well_as_the_first(backend, metric):
     index = GraphIndex(16, metric).train(X)

@@ -49,6 +49,7 @@ class Network:
     summit: Summit = Summit()  # noqa: RUF009
     _resident: dict[Backend, tuple[Walker, Shelf | None]] = field(default_factory=dict, init=False)
     """What a search has brought to this process's device."""
+    favours_own_rows = True
 
     @classmethod
     def from_saved(cls, design: jobs.Design, saved: SavedResult) -> "Network":

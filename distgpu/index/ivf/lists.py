@@ -44,6 +44,7 @@ class Lists:
     quantizer: Quantizer
     parts: tuple[Entries, ...] = ()
     sources: tuple[Source, ...] = ()
+    favours_own_rows = False
 
     @property
     def width(self) -> int:
