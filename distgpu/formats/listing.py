@@ -116,7 +116,10 @@ def entries_at(location: Location) -> list[Entry]:
         else:
             raise FileNotFoundError(f"{location} does not exist. Check the path.")
         found = _with_staged_parts(found)
-    return sorted(_data_among(found, location), key=lambda entry: by_numbers(entry.location.url))
+    entries = sorted(_data_among(found, location), key=lambda entry: by_numbers(entry.location.url))
+    if location.is_local:
+        _require_no_aliases([entry.location.url for entry in entries])
+    return entries
 
 
 def is_zarr(location: Location) -> bool:
@@ -189,6 +192,17 @@ def _inside(folder: Location, only: re.Pattern[str] | None = None) -> Found:
 
     shown = {outermost(name) if stores else name for name in names}
     return [(folder / name, names.get(name)) for name in shown if name and not _is_hidden(name)]
+
+
+def _require_no_aliases(paths: list[str]) -> None:
+    """Links to one file elsewhere are kept, since a cache stores equal parts only once."""
+    listed = set(paths)
+    for path in paths:
+        if (real := os.path.realpath(path)) != path and real in listed:
+            raise ValueError(
+                f"{path} is {real} again, through a link, so its rows would be read twice. Choose "
+                "the files with a pattern or a list."
+            )
 
 
 def _require_no_table(folder: Location, names: Iterable[str]) -> None:

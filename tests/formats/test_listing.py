@@ -71,6 +71,16 @@ def test_links_odd_names_and_no_suffix(tmp_path):
     assert_array_equal(distgpu.open(tmp_path / "hive"), X)
 
 
+@pytest.mark.parametrize(("link", "target"), [("latest", "day"), ("latest.fbin", "day/a.fbin")])
+def test_a_link_to_a_listed_file_does_not_double_its_rows(tmp_path, link, target):
+    (tmp_path / "day").mkdir()
+    writers.big_ann(tmp_path / "day/a.fbin", X)
+    (tmp_path / link).symlink_to(target)
+    assert_array_equal(distgpu.open(tmp_path / link), X)
+    with pytest.raises(ValueError, match=r"latest.* is .*day/a\.fbin again"):
+        distgpu.open(tmp_path)
+
+
 def test_what_cannot_be_joined_is_named(folder):
     for path in ["absent", "absent.npy", "*.npy"]:
         with pytest.raises(FileNotFoundError, match="Check the path"):
