@@ -1,8 +1,13 @@
 """Selecting a Dataset's rows, and writing and finding their ids."""
 
+import itertools
 import os
+import threading
+import time
+from pathlib import Path
 
 import dask.array as da
+import dask.config
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -204,6 +209,24 @@ def test_a_folder_is_replaced_whole_or_not_at_all(stored, folder):  # noqa: F811
     with pytest.raises(ValueError, match=r"holds part-00000\.parquet, which distgpu did not write"):
         stored.to_parquet(out)
     assert len(files(out)) == 2
+
+
+def test_a_failed_write_waits_for_the_parts_under_way(stored, tmp_path, monkeypatch):
+    begun, ended = threading.Event(), []
+
+    def write(writer, index, columns):
+        if next(calls) == 0:
+            begun.wait()
+            raise RuntimeError("the first part")
+        begun.set()
+        time.sleep(0.05)
+        ended.append(Path(writer.stage.url).exists())
+
+    calls = itertools.count()
+    monkeypatch.setattr(parquet_folder.PartWriter, "write", write)
+    with dask.config.set(num_workers=2), pytest.raises(RuntimeError, match="the first part"):
+        stored.to_parquet(tmp_path / "out")
+    assert ended and all(ended)
 
 
 def test_a_folder_that_is_half_copied_on_s3_is_read_whole(stored, bucket, monkeypatch):  # noqa: F811

@@ -1,19 +1,36 @@
 """Ordinary Dask tasks whose small results the client needs."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import dask.config
 import numpy as np
 
 from distgpu.runtime.inputs import current_client
 
 
+@contextmanager
+def local_threads() -> Iterator[dict[str, Any]]:
+    """Options that have Dask compute in this process, on threads that end with the block.
+
+    Dask raises at the first task that fails. On its own threads the others would go on, and
+    write into a folder that has been cleaned up.
+    """
+    from dask.system import CPU_COUNT
+    from dask.threaded import ContextAwareThreadPoolExecutor
+
+    with ContextAwareThreadPoolExecutor(dask.config.get("num_workers", CPU_COUNT)) as pool:
+        yield {"scheduler": "threads", "pool": pool}
+
+
 def computed(array: Any, name: str) -> np.ndarray:
     """A Dask array's values, from the workers if there are any. The wait for them has an end."""
     if not (client := current_client()):
-        return array.compute(scheduler="threads")
+        with local_threads() as options:
+            return array.compute(**options)
     from distgpu.runtime.watch import Watch
 
     with Watch(client) as watch:

@@ -19,6 +19,7 @@ from distgpu.backend.protocol import Array
 from distgpu.backend.select import resolve_backend
 from distgpu.runtime.alone import run_alone
 from distgpu.runtime.columns import Columns, RowFunction
+from distgpu.runtime.computing import local_threads
 from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Home, Input, current_client, is_dask, load, require_reachable
 from distgpu.runtime.job import Job, Work
@@ -219,7 +220,8 @@ def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
         with Watch(client) as watch:
             watch.finish(watch.persist(stored), "a result")
     else:
-        da.store(sources, targets, lock=False, scheduler="threads")
+        with local_threads() as options:
+            da.store(sources, targets, lock=False, **options)
 
 
 def save_arrays(
