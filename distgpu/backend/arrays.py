@@ -35,6 +35,11 @@ def to_host(array: Any) -> np.ndarray:
     return array.get() if hasattr(array, "get") else np.asarray(array)
 
 
+def placeholder(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros that take no memory, for a plan that needs only a shape and a type."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
 def pieces_of(start: int, stop: int, row_bytes: int) -> list[tuple[int, int]]:
     """Cut rows that are in memory into ranges for threads to copy."""
     step = max(1, PIECE_BYTES // row_bytes)

@@ -1,7 +1,6 @@
 """Turn a metric's or a Gram kernel's name and parameters into its entry in the table."""
 
 import math
-from collections.abc import Collection
 from numbers import Real
 
 import numpy as np
@@ -16,14 +15,10 @@ from distgpu.backend.metrics import (
     Terms,
 )
 from distgpu.backend.precision import FLOAT32, precision_for
+from distgpu.checks import require_choice
 
 FLOAT32_SIZES = 1e-33, 1e33
 """Of a Gram kernel's parameters. The margin keeps a squared distance that matters in range too."""
-
-
-def require_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def distance_for(metric: str, p: float) -> Distance:

@@ -8,7 +8,7 @@ import numpy as np
 from distgpu.backend.metrics import METRICS
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array
-from distgpu.distances.choices import require_choice
+from distgpu.checks import require_choice
 from distgpu.runtime.block import Block
 from distgpu.runtime.inputs import Origin, as_input, require_same_width
 from distgpu.runtime.job import Job

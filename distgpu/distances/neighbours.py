@@ -117,6 +117,12 @@ def merged(
     return Neighbours(costs, xp.take_along_axis(ids, columns, 1))
 
 
+def without_own(xp: Array, found: Neighbours, rows: Array) -> Neighbours:
+    """One neighbour fewer: the row itself, or the last if others came before it."""
+    is_past = xp.cumsum(found.ids == rows[:, None], axis=1)[:, :-1] > 0
+    return Neighbours(*(xp.where(is_past, array[:, 1:], array[:, :-1]) for array in found))
+
+
 def is_product(measure: Metric | Terms) -> bool:
     return isinstance(measure, Metric) and measure.product
 

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import Distance
 from distgpu.backend.precision import precision_for
-from distgpu.distances.choices import require_choice
+from distgpu.checks import require_choice, require_integer
 from distgpu.hdbscan import prediction
 from distgpu.hdbscan.centres import CENTRES, centroids, medoids
 from distgpu.hdbscan.hierarchy import Exits, Hierarchy, as_records, cut
@@ -19,7 +19,6 @@ from distgpu.hdbscan.membership import Partings, exemplars
 from distgpu.hdbscan.parameters import checked_size, order_for, require_distance
 from distgpu.hdbscan.prediction import Blending, Placing, Space
 from distgpu.hdbscan.selection import Selection
-from distgpu.kmeans.parameters import require_integer
 from distgpu.neighbors.given import Given
 from distgpu.neighbors.graph import Graph
 from distgpu.neighbors.kept_rows import KeepsRows

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from distgpu.backend.metrics import Distance
-from distgpu.distances.choices import distance_for, require_choice
+from distgpu.checks import require_choice, require_integer
+from distgpu.distances.choices import distance_for
 from distgpu.hdbscan.jobs import Order
 from distgpu.hdbscan.selection import Rule
-from distgpu.kmeans.parameters import require_integer
 
 NO_DISTANCES = "inner_product", "kl_divergence"
 """The one may be negative, and the other depends on its direction."""

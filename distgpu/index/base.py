@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import METRICS
 from distgpu.backend.precision import precision_for
-from distgpu.distances.choices import require_choice
+from distgpu.checks import Seed, require_choice, require_integer, require_seed, seed_for
 from distgpu.distances.knn import require_neighbours
 from distgpu.formats.faiss_file import write_faiss
 from distgpu.formats.location import Location
@@ -21,7 +21,6 @@ from distgpu.index import queries as asking
 from distgpu.index.contents import Contents, Saving, Wish
 from distgpu.index.ids import allowed_ids, ids_for
 from distgpu.index.recall import recall_by_effort
-from distgpu.kmeans.parameters import Seed, require_integer, require_seed, seed_for
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job
 from distgpu.runtime.output import Path, StorageOptions, check_output, require_outside

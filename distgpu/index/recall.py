@@ -10,9 +10,8 @@ from distgpu.backend.precision import FLOAT64
 from distgpu.backend.select import get_backend
 from distgpu.backend.selection import Neighbours
 from distgpu.distances.knn import knn
-from distgpu.distances.neighbours import merged
+from distgpu.distances.neighbours import merged, without_own
 from distgpu.index.contents import Contents, Found, Original, Wish
-from distgpu.neighbors.audit import without_own
 from distgpu.runtime.inputs import Home, Input
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.residence import as_dask

@@ -12,7 +12,6 @@ from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
 from distgpu.kmeans.lloyd import Fit, Options, fit_kmeans
 from distgpu.kmeans.work import fit_work
-from distgpu.runtime.block import Block
 from distgpu.runtime.job import Shelving
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.sampling import Sample
@@ -70,16 +69,6 @@ def fit_in_groups(
     nothing = xp.empty((0, table.width), table.precision.dtype)
     centres, inertia, *_ = table.iterate(Groups, lambda: Groups(nothing), step)
     return to_host(centres), inertia
-
-
-def shelved_rows(table: Table) -> Shelf:
-    report(Advanced("reading"))
-    return table.shelves.of_rows(_checked)
-
-
-def _checked(block: Block) -> Array:
-    block.origin.require_finite(block.backend, block.values)
-    return block.values
 
 
 def _fit(table: Table, values: Array, options: Options, count: int, number: int) -> Fit:

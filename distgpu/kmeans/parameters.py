@@ -1,23 +1,26 @@
 """Check `KMeans`'s parameters, and turn them into the options of one fit."""
 
-import math
 from collections.abc import Mapping
-from numbers import Integral, Real
-from typing import Any, TypeAlias
+from numbers import Real
+from typing import Any
 
 import numpy as np
-from sklearn.utils import check_random_state
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import MAX_CLUSTERS
-from distgpu.distances.choices import require_choice
+from distgpu.checks import (
+    require_choice,
+    require_flag,
+    require_integer,
+    require_not_negative,
+    require_seed,
+    seed_for,
+)
 from distgpu.kmeans.lloyd import Options
 from distgpu.runtime.inputs import Home, Input, as_input
 
 SEEDINGS = ("k-means++", "random")
-
-Seed: TypeAlias = int | np.random.RandomState | None
 
 
 def check_parameters(given: Mapping[str, Any], n_rows: int | None) -> None:
@@ -27,45 +30,15 @@ def check_parameters(given: Mapping[str, Any], n_rows: int | None) -> None:
     if given["n_init"] != "auto":
         require_integer("n_init", given["n_init"], 1)
     require_seed(given["random_state"])
-    tol, balanced, init = given["tol"], given["balanced"], given["init"]
-    if isinstance(tol, bool) or not (isinstance(tol, Real) and 0 <= float(tol) < math.inf):
-        raise ValueError(f"tol must be a number of 0 or more, not {tol!r}.")
-    if not isinstance(balanced, bool | np.bool_):
-        raise ValueError(f"balanced must be true or false, not {balanced!r}.")
-    if callable(init) or init is None:
+    require_not_negative("tol", given["tol"])
+    require_flag("balanced", given["balanced"])
+    if callable(init := given["init"]) or init is None:
         raise ValueError(f"init must be {', '.join(SEEDINGS)} or centres, not {init!r}.")
     if n_rows is not None and given["n_clusters"] > n_rows:
         raise ValueError(
             f"n_clusters={given['n_clusters']} is more than the rows of X (n_samples={n_rows}). "
             "Ask for at most as many clusters as rows."
         )
-
-
-def require_integer(name: str, value: object, least: int, most: float = math.inf) -> None:
-    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
-        allowed = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
-        raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
-
-
-def require_number(
-    name: str, value: Any, least: float = 0, most: float = 1e30, above_zero: bool = False
-) -> None:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not (is_number and least <= value <= most) or (above_zero and not value):
-        lowest = "above 0 and up" if above_zero else f"from {least:g}"
-        raise ValueError(f"{name} must be a number {lowest} to {most:g}, not {value!r}.")
-
-
-def require_seed(random_state: Seed) -> None:
-    if not isinstance(random_state, np.random.RandomState | None):
-        require_integer("random_state", random_state, 0)
-
-
-def seed_for(random_state: Seed) -> int:
-    require_seed(random_state)
-    if isinstance(random_state, Integral):
-        return int(random_state)
-    return int(check_random_state(random_state).randint(2**31))
 
 
 def options_for(given: Mapping[str, Any], rows: Input) -> Options:

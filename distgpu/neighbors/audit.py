@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
+from distgpu.distances.neighbours import without_own
 from distgpu.neighbors.book import Book
 
 LEAST_ROWS, ALLOWED_MISSES = 1000, 10
@@ -78,9 +78,3 @@ def _exact(book: Book, rows: np.ndarray) -> Neighbours:
 
 def _on_host(found: Neighbours) -> Neighbours:
     return Neighbours(*map(to_host, found))
-
-
-def without_own(xp: Array, found: Neighbours, rows: Array) -> Neighbours:
-    """One neighbour fewer: the row itself, or the last if others came before it."""
-    is_past = xp.cumsum(found.ids == rows[:, None], axis=1)[:, :-1] > 0
-    return Neighbours(*(xp.where(is_past, array[:, 1:], array[:, :-1]) for array in found))

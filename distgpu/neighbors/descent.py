@@ -9,9 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from distgpu.backend.lists import MEMBERS, Standing
-from distgpu.backend.protocol import DIGEST_FACTORS, Array
+from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
 from distgpu.neighbors.book import ROW_COPIES, SKETCH_BYTES, Book
+from distgpu.runtime.chance import hashed
 from distgpu.runtime.shelves import Shelf
 
 SAMPLED = MEMBERS // 2
@@ -20,7 +21,6 @@ ENTRY_BYTES, MEMBER_BYTES = 96, 48
 """What sampling takes for each entry of a list, and a join for each of its members."""
 ID_BITS, NEW_BIT = 40, 62
 """A reverse neighbour's key: whether it is new, a random rank, and 1 more than its id."""
-SPREAD, MIX, _ = (np.uint64(factor) for factor in DIGEST_FACTORS)
 ROUND = 2
 """The purpose of a random number."""
 
@@ -70,11 +70,6 @@ def _sample(book: Book, own: range, forward: Shelf, reverse: Shelf, salt: np.uin
         with book.shelves.editing(arrived, reverse) as (places, (slots,)):
             columns = (own_keys >> ID_BITS).view(np.int64) % SAMPLED
             xp.maximum.at(slots.reshape(-1), places * SAMPLED + columns, own_keys)
-
-
-def hashed(numbers: Array, salt: Array) -> Array:
-    mixed = (numbers + salt) * SPREAD
-    return (mixed ^ mixed >> 29) * MIX
 
 
 def _choose(xp: Array, entries: Array, random: Array) -> Array:

@@ -3,10 +3,9 @@
 from typing import Any
 
 from distgpu.backend.metrics import DISTANCES
-from distgpu.kmeans.parameters import Seed, seed_for
+from distgpu.checks import Seed, checked_share, seed_for
 from distgpu.neighbors.book import Goal
 from distgpu.neighbors.jobs import Report, duplicates_job, find_earlier
-from distgpu.neighbors.parameters import checked_share
 from distgpu.neighbors.results import Request, RowArrays
 from distgpu.runtime.inputs import as_input
 from distgpu.runtime.output import Path, StorageOptions, check_output

@@ -8,14 +8,13 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import INNER_PRODUCT, METRICS, View
 from distgpu.backend.select import backend_holding
 from distgpu.backend.selection import Neighbours
-from distgpu.distances.choices import distance_for, require_choice
+from distgpu.checks import Seed, checked_share, require_choice, seed_for
+from distgpu.distances.choices import distance_for
 from distgpu.distances.knn import refuse_checkpoint, require_neighbours
+from distgpu.distances.neighbours import without_own
 from distgpu.distances.sparse import sparse_knn
-from distgpu.kmeans.parameters import Seed, seed_for
-from distgpu.neighbors.audit import without_own
 from distgpu.neighbors.book import Goal
 from distgpu.neighbors.jobs import Report, build_graph, graph_job
-from distgpu.neighbors.parameters import checked_share
 from distgpu.neighbors.results import Request, RowArrays
 from distgpu.runtime.inputs import as_input
 from distgpu.runtime.output import Path, StorageOptions, check_output

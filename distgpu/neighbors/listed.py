@@ -14,11 +14,7 @@ def as_inputs(lists: Neighbours) -> tuple[Input, Input]:
 
 
 def read_distances(table: Table) -> Shelf:
-    def checked(block: Block) -> Array:
-        block.origin.require_finite(block.backend, block.values)
-        return block.values
-
-    return table.shelves.of_rows(checked)
+    return table.shelves.of_rows(Block.finite_values)
 
 
 def require_rows(ids: Array) -> None:

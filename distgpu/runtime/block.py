@@ -52,6 +52,11 @@ class Block:
         values = self.values[own.start : own.stop]
         return Block(self.backend, self.metric, origin, values, rows, None, None)
 
+    def finite_values(self) -> Array:
+        """`values`, or an error that names the first row with NaN or infinity."""
+        self.origin.require_finite(self.backend, self.values)
+        return self.values
+
     def prepare(self, centres: Array) -> Rows:
         """Other vectors, seen as this block's rows are."""
         return self.backend.prepare(centres, self.metric, self.rows.precision)

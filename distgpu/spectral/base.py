@@ -2,14 +2,13 @@
 
 import math
 import warnings
-from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from distgpu.distances.choices import distance_for, require_choice
-from distgpu.kmeans.parameters import Seed, require_integer, require_seed, seed_for
+from distgpu.checks import Seed, is_number, require_choice, require_integer, require_seed, seed_for
+from distgpu.distances.choices import distance_for
 from distgpu.neighbors.given import FittedToGraph, Given
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for
@@ -65,9 +64,7 @@ class Spectral(FittedToGraph):
         if self.eigen_solver is not None:
             require_choice("eigen_solver", self.eigen_solver, SOLVERS)
         tol: Any = self.eigen_tol
-        if tol != "auto" and (
-            isinstance(tol, bool) or not (isinstance(tol, Real) and 0 <= float(tol) < 1)
-        ):
+        if tol != "auto" and not (is_number(tol) and 0 <= tol < 1):
             raise ValueError(f"eigen_tol must be auto, or a number from 0 to under 1, not {tol!r}.")
 
     def _require_count(self, name: str, count: Any, n_rows: int | None) -> None:

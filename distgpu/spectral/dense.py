@@ -11,9 +11,9 @@ from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
 from distgpu.backend.terms import radial
 from distgpu.distances.neighbours import merged
+from distgpu.runtime.chance import THINNING, uniform
 from distgpu.runtime.shelves import runs
 from distgpu.runtime.spread import Tiles
-from distgpu.spectral.chance import THINNING, uniform
 from distgpu.spectral.matrix import NOTHING, Matrix, laplacian_of, symmetrised
 
 LONGEST_SIDE = 4096

@@ -5,8 +5,7 @@ from typing import Any, Self
 
 from sklearn.base import ClusterMixin
 
-from distgpu.distances.choices import require_choice
-from distgpu.kmeans.parameters import Seed, require_integer
+from distgpu.checks import Seed, require_choice, require_integer
 from distgpu.runtime.output import Path
 from distgpu.spectral.base import Embedded, Spectral
 from distgpu.spectral.labels import by_kmeans, by_pivots, sample_size

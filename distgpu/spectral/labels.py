@@ -11,9 +11,9 @@ from distgpu.backend.protocol import Array
 from distgpu.distances.nearest import nearest
 from distgpu.kmeans.estimator import KMeans
 from distgpu.kmeans.seeding import seeding_size
+from distgpu.runtime.chance import SAMPLE, uniform
 from distgpu.runtime.output import Path
 from distgpu.runtime.spread import Tiles
-from distgpu.spectral.chance import SAMPLE, uniform
 
 SAMPLE_SHARE = 0.75
 """Of the most rows that k-means++ takes without drawing a sample of its own."""

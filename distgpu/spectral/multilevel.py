@@ -16,8 +16,8 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from distgpu.backend.arrays import to_host
 from distgpu.backend.cpu.device import on_one_thread
 from distgpu.backend.protocol import Array
+from distgpu.runtime.chance import STRENGTH, uniform
 from distgpu.runtime.spread import Spread
-from distgpu.spectral.chance import STRENGTH, uniform
 from distgpu.spectral.matrix import NOTHING, Matrix
 
 BAND_VALUES, MOST_FACTORISED = (1 << 16, 1 << 22), 1 << 17

@@ -13,10 +13,10 @@ import numpy as np
 
 from distgpu.backend.cpu.device import on_one_thread
 from distgpu.backend.protocol import COLUMN_STEP, Array
+from distgpu.runtime.chance import START, uniform
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.spread import Tiles
 from distgpu.spectral.affinity import Laplacian
-from distgpu.spectral.chance import START, uniform
 from distgpu.spectral.multilevel import Hierarchy
 from distgpu.spectral.ritz import Columns, rayleigh_ritz
 

@@ -111,9 +111,9 @@ def _given(tiles: Tiles, seed: int) -> Affinity:
 
 def _read(tiles: Tiles, is_bad: Callable[[Array], Array] | None = None, fault: str = "") -> Array:
     def checked(block: Block) -> Array:
-        block.origin.require_finite(block.backend, block.values)
-        if is_bad and (found := is_bad(block.values)).any():
+        values = block.finite_values()
+        if is_bad and (found := is_bad(values)).any():
             block.origin.refuse(int(found.any(axis=1).argmax()), fault)
-        return block.values
+        return values
 
     return tiles.table.shelves.of_rows(checked).array

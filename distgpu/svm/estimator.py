@@ -16,14 +16,8 @@ from sklearn.utils.validation import check_is_fitted
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import GRAM_KERNELS
 from distgpu.backend.precision import precision_for
-from distgpu.distances.choices import require_choice
-from distgpu.kmeans.parameters import (
-    Seed,
-    as_weights,
-    require_integer,
-    require_number,
-    require_seed,
-)
+from distgpu.checks import Seed, require_choice, require_integer, require_number, require_seed
+from distgpu.kmeans.parameters import as_weights
 from distgpu.runtime.fitted import Fitted
 from distgpu.runtime.inputs import Input, as_input, is_dask
 from distgpu.runtime.job import Job

@@ -7,8 +7,8 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from distgpu.backend.precision import precision_for
 from distgpu.backend.selection import Neighbours
-from distgpu.kmeans.parameters import Seed, seed_for
-from distgpu.neighbors.audit import without_own
+from distgpu.checks import Seed, seed_for
+from distgpu.distances.neighbours import without_own
 from distgpu.neighbors.given import FittedToGraph, Given
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job

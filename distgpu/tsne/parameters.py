@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from distgpu.backend.metrics import INNER_PRODUCT
-from distgpu.distances.choices import distance_for, require_choice
-from distgpu.kmeans.parameters import require_integer, require_number, require_seed
+from distgpu.checks import require_choice, require_integer, require_number, require_seed
+from distgpu.distances.choices import distance_for
 from distgpu.tsne.descent import EXAGGERATED_STEPS, Schedule
 from distgpu.tsne.repulsion import METHODS
 

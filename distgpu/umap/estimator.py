@@ -11,8 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 from distgpu.backend.arrays import to_host
 from distgpu.backend.select import backend_holding
 from distgpu.backend.selection import Neighbours
+from distgpu.checks import Seed, seed_for
 from distgpu.distances.knn import knn
-from distgpu.kmeans.parameters import Seed, seed_for
 from distgpu.neighbors.given import Given
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job

@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 from distgpu.backend.arrays import on_gpu, to_host
 from distgpu.backend.selection import Neighbours
-from distgpu.neighbors.audit import without_own
+from distgpu.distances.neighbours import without_own
 from distgpu.neighbors.given import Given
 from distgpu.neighbors.graph import Graph
 from distgpu.runtime.inputs import Home, Input, as_input

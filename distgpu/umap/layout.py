@@ -15,7 +15,7 @@ from scipy.optimize import curve_fit
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.selection import Neighbours
 from distgpu.backend.umap import Forces, Pulls, umap_operations
-from distgpu.neighbors.descent import hashed
+from distgpu.runtime.chance import hashed
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.spread import Tiles
 from distgpu.umap.fuzzy import Links

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from distgpu.backend.metrics import ALIASES, DISTANCES, INNER_PRODUCT
-from distgpu.distances.choices import require_choice
-from distgpu.kmeans.parameters import require_integer, require_number, require_seed
+from distgpu.checks import require_choice, require_integer, require_number, require_seed
 from distgpu.umap.fuzzy import Recipe
 from distgpu.umap.layout import Schedule, curve_for
 

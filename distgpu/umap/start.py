@@ -4,9 +4,9 @@ import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array
+from distgpu.runtime.chance import JITTER, START, uniform
 from distgpu.runtime.spread import Tiles
 from distgpu.spectral.affinity import SparseAffinity
-from distgpu.spectral.chance import JITTER, START, uniform
 from distgpu.spectral.components import find_components
 from distgpu.spectral.matrix import Matrix
 from distgpu.spectral.solver import Solver, padded

@@ -11,7 +11,7 @@ import numpy as np
 from distgpu.backend.protocol import Array
 from distgpu.index.graph.linking import joined
 from distgpu.index.graph.space import ENTRY_BYTES, Space
-from distgpu.neighbors.descent import hashed
+from distgpu.runtime.chance import hashed
 from distgpu.runtime.shelves import Shelf
 
 HASHING_COPIES = 10

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from distgpu.backend.metrics import METRICS
+from distgpu.checks import Seed, require_integer
 from distgpu.index.base import Index
 from distgpu.index.graph.contents import Network, require_few_enough
 from distgpu.index.graph.jobs import Design, Order, building_job
 from distgpu.index.graph.layers import Summit
-from distgpu.kmeans.parameters import Seed, require_integer
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job
 from distgpu.runtime.output import Path

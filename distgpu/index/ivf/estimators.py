@@ -8,6 +8,7 @@ import numpy as np
 
 from distgpu.backend.metrics import METRICS
 from distgpu.backend.precision import precision_for
+from distgpu.checks import Seed, checked_share, require_flag, require_integer
 from distgpu.formats.location import Location
 from distgpu.index.base import Index
 from distgpu.index.contents import Contents
@@ -17,8 +18,6 @@ from distgpu.index.ivf.quantizer import Quantizer
 from distgpu.index.ivf.sources import require_spared, whereabouts_of
 from distgpu.index.ivf.storing import read_lists
 from distgpu.index.ivf.training import Design, train
-from distgpu.kmeans.parameters import Seed, require_integer
-from distgpu.neighbors.parameters import checked_share
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for, run
@@ -278,8 +277,7 @@ class IVFPQ(_Inverted):
 
     def _check(self, shape: tuple[int, ...] | None) -> None:
         require_integer("pq_bits", self.pq_bits, 4, 8)
-        if not isinstance(self.opq, bool | np.bool_):
-            raise ValueError(f"opq must be true or false, not {self.opq!r}.")
+        require_flag("opq", self.opq)
         if shape and shape[0] < (n_words := 1 << int(self.pq_bits)):
             raise ValueError(
                 f"With pq_bits={self.pq_bits}, IVFPQ needs at least {n_words} rows to learn from, "

@@ -13,8 +13,9 @@ from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.index.ivf.codebooks import fit_codebooks, stretched_words
 from distgpu.index.ivf.quantizer import Quantizer, rotated
 from distgpu.index.ivf.rotation import fit_rotation
-from distgpu.kmeans.grouped import fit_in_groups, shelved_rows
+from distgpu.kmeans.grouped import fit_in_groups
 from distgpu.kmeans.lloyd import Options, fit_kmeans
+from distgpu.runtime.block import Block
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.sampling import Sample
 from distgpu.runtime.table import Table
@@ -54,7 +55,8 @@ def train(table: Table, design: Design) -> tuple[Quantizer | None, None]:
         finish = partial(_finish, table.backend, design, _shrunk(table, centres, inertia))
         quantizer = table.with_rows(chosen, finish)
         return None if table.peers.rank else quantizer, None
-    rows = shelved_rows(table)
+    report(Advanced("reading"))
+    rows = table.shelves.of_rows(Block.finite_values)
     centres = _shrunk(table, *fit_in_groups(table, rows, options, design.groups))
     (values,) = table.shelves.take(chosen[: 0 if table.peers.rank else None], rows)
     if table.peers.rank:

@@ -2,10 +2,17 @@
 
 import numpy as np
 
-from distgpu.backend.protocol import Array
-from distgpu.neighbors.descent import hashed
+from distgpu.backend.protocol import DIGEST_FACTORS, Array
 
 START, STRENGTH, THINNING, SAMPLE, JITTER = range(5)
+"""Purposes, which keep one seed's streams apart."""
+SPREAD, MIX, _ = map(np.uint64, DIGEST_FACTORS)
+
+
+def hashed(numbers: Array, salt: Array) -> Array:
+    """A random uint64 for each pair of two uint64 arrays, which broadcast."""
+    mixed = (numbers + salt) * SPREAD
+    return (mixed ^ mixed >> 29) * MIX
 
 
 def uniform(first: Array, second: Array, seed: int, purpose: int) -> Array:
