@@ -18,9 +18,10 @@ from distgpu.distances.knn import require_neighbours
 from distgpu.formats.faiss_file import write_faiss
 from distgpu.formats.location import Location
 from distgpu.index import queries as asking
-from distgpu.index.contents import Contents, Saving, Wish
+from distgpu.index.contents import Contents, Wish
 from distgpu.index.ids import allowed_ids, ids_for
 from distgpu.index.recall import recall_by_effort
+from distgpu.runtime.fitted import Saving
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job
 from distgpu.runtime.output import Path, StorageOptions, check_output, require_outside
@@ -220,10 +221,8 @@ class Index(BaseEstimator):
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write one Zarr group, whole or not at all."""
         self._spare_sources(path, self._fitted(), None)
-        stored = self._contents.stored()
-        saved = Saving(path, storage_options, self.saved_kind, self._fitted_parameters).write(
-            *stored
-        )
+        saving = Saving(path, storage_options, self.saved_kind, self._fitted_parameters)
+        saved = saving.write(*self._contents.stored())
         if self._saved_at and self._saved_at.holds(Location.of(path)):
             # What it read its rows from has just been replaced.
             with suppress(ValueError, FileNotFoundError):

@@ -1,6 +1,6 @@
 """What each kind of index provides to the public calls, and what they hand to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -9,10 +9,9 @@ from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
 from distgpu.formats.faiss_file import Workshop
-from distgpu.formats.saved import SavedResult, write_result
+from distgpu.runtime.fitted import Saving
 from distgpu.runtime.inputs import Input
-from distgpu.runtime.output import Path, StorageOptions
-from distgpu.runtime.results import write_arrays
+from distgpu.runtime.output import Path
 
 
 class SourceError(ValueError):
@@ -47,21 +46,6 @@ class Original(NamedTuple):
     vectors: Input
     rows: int | Input
     """The number of the first, or of each."""
-
-
-class Saving(NamedTuple):
-    """Where to write the whole index, and what as."""
-
-    path: Any
-    storage_options: StorageOptions
-    kind: str
-    parameters: Mapping[str, Any]
-
-    def write(self, values: Mapping[str, Any], arrays: Mapping[str, Any]) -> SavedResult:
-        described = self.path, self.kind, self.parameters, values
-        with write_result(*described, storage_options=self.storage_options) as writer:
-            write_arrays(writer, arrays)
-        return writer.saved
 
 
 class Contents(Protocol):

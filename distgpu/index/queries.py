@@ -11,7 +11,7 @@ from distgpu.backend.select import backend_holding
 from distgpu.backend.selection import PAIR_BYTES, Neighbours
 from distgpu.distances.neighbours import as_results
 from distgpu.index.contents import Contents, Found, Wish
-from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.fitted import stored_rows
 from distgpu.runtime.gathering import Gathering
 from distgpu.runtime.inputs import Input
 from distgpu.runtime.jobs import in_form_of
@@ -73,10 +73,8 @@ def saved(
 ) -> tuple[Any, Any]:
     from distgpu.formats.saved import write_result
 
-    types, shape = (
-        {"distances": contents.precision.dtype, "ids": np.dtype(np.int64)},
-        (queries.shape[0], wish.k),
-    )
+    types = {"distances": contents.precision.dtype, "ids": np.dtype(np.int64)}
+    shape = queries.shape[0], wish.k
     parameters = {"k": wish.k, "n_probes": wish.n_probes, "refine": wish.refine}
     with write_result(out, "search", parameters, {}, storage_options=options) as writer:
         step = batch_length(contents, wish)
@@ -84,7 +82,7 @@ def saved(
         for rows, found in answers(contents, queries, wish):
             for target, array in zip(targets, _results(contents, found), strict=True):
                 target.write(rows, to_host(array))
-    distances, ids = (Dataset(writer.saved.source(name)).to_dask() for name in types)
+    distances, ids = (stored_rows(writer.saved, name) for name in types)
     return distances, ids
 
 

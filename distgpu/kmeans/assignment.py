@@ -1,4 +1,4 @@
-"""Labels and totals for some centres. Resident blocks mend those for the last centres."""
+"""Assign rows to centres, and total each cluster. A resident block redoes only what changed."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.protocol import Array, Drift, Moves, Rows
 from distgpu.kmeans.means import Means
-from distgpu.kmeans.sums import Scales, Totals, scaled_weights
+from distgpu.kmeans.sums import Scales, Totals
 from distgpu.runtime.block import Block
 from distgpu.runtime.table import Table
 
@@ -17,7 +17,7 @@ MOVER_CLUSTERS = 384
 
 
 class Assignment:
-    """A block's scratch: its labels depend on the centres alone, and never on earlier ones."""
+    """A resident block's labels, kept from round to round. They depend on the centres alone."""
 
     def __init__(self, block: Block, n_clusters: int) -> None:
         # No reference to the block: a cycle would keep its memory until the collector runs.
@@ -86,7 +86,7 @@ class Tally:
         self.means = Means(table, scales, n_clusters)
 
     def at(self, centres: Array) -> Totals:
-        """They are not for changing, and hold until the next call."""
+        """The totals of the clusters around these centres: read-only, until the next call."""
         backend, scales, count = self._table.backend, self.scales, self._n_clusters
         totals = resident = self._resident = self._resident or scales.no_totals(backend, count)
 
@@ -97,8 +97,7 @@ class Tally:
                 moves = backend.list_moves(label_rows(block, centres)[0], None, count)
             else:
                 moves = Assignment.of(block, centres).moves()
-            weights = scaled_weights(block.weights, scales.weight_exponent, block.rows.precision)
-            scales.accumulate(backend, totals, block.rows, weights, moves)
+            scales.add(block, totals, moves)
 
         for _ in self._table.each(add):
             pass

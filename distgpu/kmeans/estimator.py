@@ -1,40 +1,35 @@
 """`KMeans`: parameters, checks, results and saving, over `lloyd`."""
 
-import os
 import warnings
-from contextlib import suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from sklearn.base import (
-    ClassNamePrefixFeaturesOutMixin,
-    ClusterMixin,
-    TransformerMixin,
-)
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from distgpu.backend.arrays import placeholder
 from distgpu.backend.metrics import METRICS, Metric
 from distgpu.backend.precision import Precision, precision_for
 from distgpu.backend.protocol import Array
+from distgpu.checks import Seed
 from distgpu.kmeans.assignment import label_rows
 from distgpu.kmeans.jobs import fit_job, labelling_job
 from distgpu.kmeans.lloyd import fit_kmeans, score_kmeans
 from distgpu.kmeans.parameters import check_parameters
 from distgpu.kmeans.work import label_types
 from distgpu.runtime.block import Block
-from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.fitted import Fitted
-from distgpu.runtime.inputs import Input, as_input, is_dask
+from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for, map_rows, map_rows_lazily, run
-from distgpu.runtime.results import mapping_work, write_arrays
+from distgpu.runtime.output import Path
+from distgpu.runtime.results import mapping_work
 
 if TYPE_CHECKING:
     from distgpu.formats.saved import SavedResult
 
-PER_ROW = ("labels", "distances")
 UNFINISHED = "X may have many equal rows, or max_iter may be too low"
 
 
@@ -81,7 +76,12 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Fi
     """
 
     saved_kind = "kmeans"
-    checkpoint: str | os.PathLike[str] | None = None  # for a pickle that has none
+    per_row = "labels", "distances"
+    model_arrays = "cluster_centers", "cluster_sizes"
+    model_values = "inertia", "n_iter"
+
+    checkpoint: Path = None  # for a pickle that has none
+    cluster_centers_: np.ndarray
     labels_: Any
     distances_: Any
 
@@ -94,8 +94,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Fi
         max_iter: int = 100,
         tol: float = 1e-4,
         balanced: bool = False,
-        random_state: int | np.random.RandomState | None = 0,
-        checkpoint: str | os.PathLike[str] | None = None,
+        random_state: Seed = 0,
+        checkpoint: Path = None,
     ) -> None:
         self.n_clusters = n_clusters
         self.metric = metric
@@ -108,14 +108,15 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Fi
         self.checkpoint = checkpoint
 
     def fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
-        """Cluster the rows of `X`, an array, Dataset or path of shape (n, d)."""
+        """Cluster `X`, an array, Dataset or path of shape (n, d). Weights have the shape (n,)."""
         parameters = self.get_params(deep=False)
         job, options = fit_job(parameters, X, sample_weight)
         checkpoint = checkpoint_for(parameters.pop("checkpoint"), job, vars(options))
         fit, per_row = run(job, fit_kmeans, options, checkpoint=checkpoint)
         self._check_columns(X, job.rows.data, reset=True)
         self.labels_, self.distances_ = per_row
-        self.cluster_centers_, self.inertia_, self.cluster_sizes_, self.n_iter_, *_ = fit
+        self.cluster_centers_, self.cluster_sizes_ = fit.centres, fit.sizes
+        self.inertia_, self.n_iter_ = fit.inertia, fit.n_iter
         # Neither `set_params` nor a change to the file of given centres alters a fitted model.
         self._fitted_parameters = parameters | {"init": options.init}
         self._warn_of_empty_clusters(job.precision)
@@ -124,11 +125,16 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Fi
         return self
 
     def predict(self, X: Any) -> Any:
-        """Each row's nearest centre."""
+        """The nearest centre of each row of `X`, as int32 of shape (n,).
+
+        >>> model = KMeans(2, init=[[0.0], [5.0]]).fit([[0.0], [2.0], [10.0], [12.0]])
+        >>> model.predict([[4.0], [7.0]]).tolist(), model.transform([[4.0]]).tolist()
+        ([0, 1], [[3.0, 7.0]])
+        """
         return map_rows(self.job_for_predict(X), label_rows, self.cluster_centers_)[0]
 
     def transform(self, X: Any) -> Any:
-        """Each row's distance to each centre. For lazy input, a lazy Dask array."""
+        """Each row's distance to each centre, of shape (n, n_clusters). It is lazy if `X` is."""
         return map_rows_lazily(self.job_for_transform(X), _to_centres, self.cluster_centers_)[0]
 
     def score(self, X: Any, y: None = None, sample_weight: Any = None) -> float:
@@ -137,54 +143,22 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Fi
         job = labelling_job(rows, sample_weight, self._metric, self.cluster_centers_)
         return -run(job, score_kmeans, self.cluster_centers_)[0]
 
-    def save(
-        self, path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
-    ) -> None:
-        """Write the model, its labels and its distances as one Zarr group, whole or not at all."""
-        from distgpu.formats.saved import read_result, write_result
-
-        check_is_fitted(self)
-        arrays = {
-            name: getattr(self, f"{name}_")
-            for name in ("cluster_centers", "cluster_sizes", *PER_ROW)
-        }
-        parameters = dict(self._fitted_parameters)
+    def _to_save(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        parameters, values, arrays = super()._to_save()
+        del values["n_features_in"]  # The centres show it.
         if isinstance(parameters["init"], np.ndarray):
             arrays["init"] = parameters.pop("init")
         if not isinstance(parameters["random_state"], Integral):
             parameters["random_state"] = None
-        values = {"inertia": self.inertia_, "n_iter": self.n_iter_}
-        if hasattr(self, "feature_names_in_"):
-            values["feature_names"] = self.feature_names_in_.tolist()
-        with write_result(
-            path, self.saved_kind, parameters, values, storage_options=storage_options
-        ) as writer:
-            write_arrays(writer, arrays)
-        if is_dask(self.labels_):
-            # Another save may be replacing this one already. The rows then stay as they are.
-            with suppress(ValueError, FileNotFoundError):
-                saved = read_result(path, storage_options=storage_options)
-                if saved.values == values:
-                    self._read_rows_from(saved)
+        return parameters, values, arrays
 
     @classmethod
     def from_saved(cls, saved: "SavedResult") -> Self:
-        model = cls(**saved.parameters)
-        if "init" in saved.names:
-            model.init = saved.array("init")
-        model._fitted_parameters = model.get_params(deep=False)
-        del model._fitted_parameters["checkpoint"]
-        model.cluster_centers_ = saved.array("cluster_centers")
-        model.cluster_sizes_ = saved.array("cluster_sizes")
-        model.inertia_, model.n_iter_ = saved.values["inertia"], saved.values["n_iter"]
+        model = super().from_saved(saved)
         model.n_features_in_ = model.cluster_centers_.shape[1]
-        if "feature_names" in saved.values:
-            model.feature_names_in_ = np.array(saved.values["feature_names"], dtype=object)
-        model._read_rows_from(saved)
+        model.init = model.__dict__.pop("init_", model.init)
+        model._fitted_parameters = saved.parameters | {"init": model.init}
         return model
-
-    def _read_rows_from(self, saved: "SavedResult") -> None:
-        self.labels_, self.distances_ = (Dataset(saved.source(name)).to_dask() for name in PER_ROW)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -222,9 +196,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Fi
         rows, model = as_input(X, "X"), type(self)(**self.get_params(deep=False))
         (n_rows, width), precision = rows.shape, precision_for(rows.dtype)
         model._fitted_parameters, model.n_features_in_ = self.get_params(deep=False), width
-        model.cluster_centers_ = _zeros((self.n_clusters, width), precision.dtype)
-        model.cluster_sizes_ = _zeros((self.n_clusters,), np.dtype(np.int64))
-        model.labels_, model.distances_ = (_zeros((n_rows,), t) for t in label_types(precision))
+        model.cluster_centers_ = placeholder((self.n_clusters, width), precision.dtype)
+        model.cluster_sizes_ = placeholder((self.n_clusters,), np.int64)
+        model.labels_, model.distances_ = (
+            placeholder((n_rows,), t) for t in label_types(precision)
+        )
         return model
 
     def _fitted_input(self, X: Any) -> Input:
@@ -251,10 +227,6 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Fi
         if (ratio := self.cluster_sizes_.max() / self.cluster_sizes_.mean()) > 2:
             message = f"The largest cluster is {ratio:.1f} times the mean size: {UNFINISHED}."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
-
-
-def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def _to_centres(block: Block, centres: Array) -> tuple[Array]:

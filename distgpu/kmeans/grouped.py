@@ -10,7 +10,7 @@ import numpy as np
 from distgpu.backend.arrays import to_host
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
-from distgpu.kmeans.lloyd import Fit, Options, fit_kmeans
+from distgpu.kmeans.lloyd import Fit, Options, fit_aside
 from distgpu.kmeans.work import fit_work
 from distgpu.runtime.job import Shelving
 from distgpu.runtime.progress import Advanced, report
@@ -73,23 +73,16 @@ def fit_in_groups(
 
 def _fit(table: Table, values: Array, options: Options, count: int, number: int) -> Fit:
     seed = int(np.random.default_rng([options.seed, number]).integers(1 << 63))
-    own = replace(options, n_clusters=count, seed=seed)
-    work = fit_work(values.shape, table.precision, count, own.init, own.max_iter)
-    return table.aside(values, table.metric, work, fit_kmeans, own)
+    return fit_aside(table, values, table.metric, replace(options, n_clusters=count, seed=seed))
 
 
 def _grouped(table: Table, rows: Shelf, options: Options, groups: int) -> tuple[Shelf, list[int]]:
     """Row numbers by group, and where each group starts."""
-    backend, shelves, metric, precision = (
-        table.backend,
-        table.shelves,
-        table.metric,
-        table.precision,
-    )
+    backend, shelves = table.backend, table.shelves
+    metric, precision = table.metric, table.precision
     size = min(table.n_rows, ROWS_A_GROUP * groups)
-    chosen = Sample(table.n_rows, size, options.seed).numbers(
-        range(0 if table.peers.rank else size)
-    )
+    wanted = range(0 if table.peers.rank else size)  # Only the first worker fits the groups.
+    chosen = Sample(table.n_rows, size, options.seed).numbers(wanted)
     (sample,) = shelves.take(chosen, rows)
     fit = table.peers.once(lambda: _fit(table, sample, options, groups, 0))
     centres = backend.prepare(backend.asarray(fit.centres), metric, precision)
@@ -104,8 +97,5 @@ def _grouped(table: Table, rows: Shelf, options: Options, groups: int) -> tuple[
         shelves.put(places, (members, backend.xp.arange(own.start, own.stop)))
 
     longest = math.ceil(LARGEST_GROUP * table.n_rows / groups)
-    cuts = (
-        np.linspace(*ends, math.ceil((ends[1] - ends[0]) / longest), False)
-        for ends in pairwise(edges)
-    )
+    cuts = (np.linspace(a, b, math.ceil((b - a) / longest), False) for a, b in pairwise(edges))
     return members, [*(int(cut) for own in cuts for cut in own), table.n_rows]

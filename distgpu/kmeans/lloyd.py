@@ -1,4 +1,7 @@
-"""Lloyd's algorithm over a table."""
+"""Lloyd's algorithm: assign each row to its nearest centre, and move each centre to its mean.
+
+A run is a seeding and its rounds. A fit is the best of `n_init` runs.
+"""
 
 from dataclasses import dataclass
 from operator import add
@@ -7,21 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.metrics import EUCLIDEAN
+from distgpu.backend.metrics import EUCLIDEAN, Metric
 from distgpu.backend.protocol import Array, Rows
 from distgpu.kmeans.assignment import Tally, label_rows
 from distgpu.kmeans.repairs import fill_empty_clusters, split_large_clusters
 from distgpu.kmeans.seeding import seed_centres
-from distgpu.kmeans.sums import (
-    Scales,
-    Totals,
-    scaled_sum,
-    scaled_weights,
-    weight_exponent,
-    weighted_sum,
-)
-from distgpu.kmeans.work import with_limbs
-from distgpu.runtime.block import Block
+from distgpu.kmeans.sums import Scales, deviation, weight_exponent, weighted_sum
+from distgpu.kmeans.work import fit_work, with_limbs
 from distgpu.runtime.columns import Columns
 from distgpu.runtime.inputs import load
 from distgpu.runtime.progress import Advanced, report
@@ -76,7 +71,7 @@ def fit_kmeans(table: Table, options: Options) -> tuple[Fit, Columns]:
     tally = Tally(table, scales, options.n_clusters)
 
     def start() -> Fit:
-        return Fit(tolerance=options.tol and options.tol**0.5 * _deviation(table, scales))
+        return Fit(tolerance=options.tol and options.tol**0.5 * deviation(table, scales))
 
     def try_again(best: Fit) -> Fit:
         centres, n_iter, _ = _run(table, tally, options, best.tolerance, best.runs)
@@ -92,6 +87,12 @@ def fit_kmeans(table: Table, options: Options) -> tuple[Fit, Columns]:
     return fit._replace(centres=to_host(fit.centres), sizes=to_host(fit.sizes)), labelled
 
 
+def fit_aside(table: Table, rows: Array, metric: Metric, options: Options) -> Fit:
+    """K-means within another job, on some rows that this worker holds."""
+    work = fit_work(rows.shape, table.precision, options.n_clusters, options.init, options.max_iter)
+    return table.aside(rows, metric, work, fit_kmeans, options)
+
+
 def score_kmeans(table: Table, centres: np.ndarray) -> tuple[float, None]:
     labelled = table.map(label_rows, load(centres, table.backend))
     return _inertia(table, labelled, weight_exponent(table)), None
@@ -102,10 +103,8 @@ def _run(table: Table, tally: Tally, options: Options, tolerance: float, number:
 
     def seed() -> Run:
         report(Advanced(prefix + "seeding"))
-        random, exponent = (
-            np.random.default_rng([options.seed, number]),
-            tally.scales.weight_exponent,
-        )
+        random = np.random.default_rng([options.seed, number])
+        exponent = tally.scales.weight_exponent
         return Run(seed_centres(table, options.init, options.n_clusters, exponent, random))
 
     def step(run: Run) -> Run:
@@ -113,9 +112,7 @@ def _run(table: Table, tally: Tally, options: Options, tolerance: float, number:
         has_splits = options.balanced and n_iter + options.split_every <= options.max_iter
         is_waiting = has_splits and run.n_iter % options.split_every > 0
         centres, change = _round(table, tally, run.centres, has_splits and not is_waiting)
-        report(
-            Advanced(prefix + "rounds", n_iter, options.max_iter, ("shift", float(change.shift)))
-        )
+        report(Advanced(prefix + "rounds", n_iter, options.max_iter, ("shift", change.shift)))
         is_still = change.shift <= tolerance and not change.was_split and not is_waiting
         return Run(centres, n_iter, is_still or n_iter == options.max_iter)
 
@@ -147,7 +144,7 @@ def _move_centres(
         means[ids] = centres[ids]
     pair = Rows(means, precision), Rows(centres, precision)
     shifts = to_host(backend.pair_distances(*pair, None, EUCLIDEAN)).astype(float)
-    return means, Change(_length(shifts), empty, was_split)
+    return means, Change(float(_length(shifts)), empty, was_split)
 
 
 def _length(vector: np.ndarray) -> float:
@@ -163,21 +160,3 @@ def _sizes(table: Table, labelled: Columns, n_clusters: int) -> np.ndarray:
 def _inertia(table: Table, labelled: Columns, exponent: int) -> float:
     """The weighted sum of squared Euclidean distances, or of cosine distances."""
     return weighted_sum(table, labelled, exponent, 2 if table.metric.root else 1)
-
-
-def _deviation(table: Table, scales: Scales) -> float:
-    """The root of the columns' mean variance, which gives `tol` its unit."""
-    mean, mass = scales.means(table.backend, table.fold(_total_all, add, scales), table.precision)
-    squares, scale = scaled_sum(table, table.map(_distances, mean), scales.weight_exponent, 2)
-    return np.ldexp((squares / mass.item() / table.width) ** 0.5, scale)
-
-
-def _total_all(block: Block, scales: Scales) -> Totals:
-    totals = scales.no_totals(block.backend, 1)
-    weights = scaled_weights(block.weights, scales.weight_exponent, block.rows.precision)
-    scales.accumulate(block.backend, totals, block.rows, weights, None)
-    return totals
-
-
-def _distances(block: Block, mean: Array) -> tuple[Array]:
-    return (block.backend.matrix(block.rows, Rows(mean, block.rows.precision), EUCLIDEAN)[:, 0],)

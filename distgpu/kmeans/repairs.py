@@ -9,7 +9,7 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.kmeans.assignment import label_rows
-from distgpu.kmeans.sums import Scales, Totals, scaled_weights
+from distgpu.kmeans.sums import Scales, Totals, weights_of
 from distgpu.runtime.block import Block
 from distgpu.runtime.table import Table
 
@@ -47,15 +47,14 @@ def fill_empty_clusters(
     new, old = backend.asarray(empty[: len(far.labels)]), backend.asarray(far.labels)
     rows, totals = Rows(backend.asarray(far.values), table.precision), totals.copy()
     weights = backend.asarray(far.weights) if scales.weights else None
-    scales.accumulate(
-        backend, totals, rows, weights, backend.list_moves(new, old, len(totals.sizes))
-    )
+    moves = backend.list_moves(new, old, len(totals.sizes))
+    scales.accumulate(backend, totals, rows, weights, moves)
     return totals
 
 
 def _farthest(block: Block, centres: Array, weight_exponent: int, count: int) -> FarRows:
     xp, rows, (labels, distances) = block.backend.xp, block.rows, label_rows(block, centres)
-    weights = scaled_weights(block.weights, weight_exponent, rows.precision)
+    weights = weights_of(block, weight_exponent)
     # A row that adds nothing to a sum cannot start a cluster.
     if weights is not None:
         distances = xp.where(weights > 0, distances, 0)

@@ -8,7 +8,7 @@ import numpy as np
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.protocol import Array, Backend, Rows, pulse
-from distgpu.kmeans.sums import scaled_weights
+from distgpu.kmeans.sums import weights_of
 from distgpu.runtime.block import Block
 from distgpu.runtime.table import Table
 
@@ -79,9 +79,7 @@ def _sample(
 
 
 def _race(block: Block, count: int, weight_exponent: int, seed: int) -> Race:
-    weights = to_host(scaled_weights(block.weights, weight_exponent, block.rows.precision)).astype(
-        float
-    )
+    weights = to_host(weights_of(block, weight_exponent)).astype(float)
     uniform = np.random.Generator(np.random.PCG64(seed).advance(block.start)).random(len(block))
     with np.errstate(divide="ignore", over="ignore"):
         times = -np.log(uniform) / weights

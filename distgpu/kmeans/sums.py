@@ -9,6 +9,7 @@ import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.fixed_point import Grid, widest
+from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, Backend, Moves, Rows
 from distgpu.runtime.block import Block
@@ -77,6 +78,10 @@ class Scales:
             column, anchors = _column(weights, rows.precision), self.weights.on(backend).anchors
             backend.accumulate(totals.weights, None, column, None, anchors, moves)
 
+    def add(self, block: Block, totals: Totals, moves: Moves | None) -> None:
+        weights = weights_of(block, self.weight_exponent)
+        self.accumulate(block.backend, totals, block.rows, weights, moves)
+
     def means(
         self, backend: Backend, totals: Totals, precision: Precision
     ) -> tuple[Array, np.ndarray]:
@@ -105,7 +110,11 @@ def _heaviest(block: Block) -> float:
     return float(block.weights.max())
 
 
-def scaled_weights(weights: Array | None, exponent: int, precision: Precision) -> Array | None:
+def weights_of(block: Block, exponent: int) -> Array | None:
+    return _scaled(block.weights, exponent, block.rows.precision)
+
+
+def _scaled(weights: Array | None, exponent: int, precision: Precision) -> Array | None:
     if weights is None:
         return None
     return _halved(weights, exponent).astype(precision.dtype, copy=False)
@@ -118,7 +127,7 @@ def _halved(values: Array, times: int) -> Array:
 
 def _extents(block: Block, exponent: int) -> list[np.ndarray]:
     precision = block.rows.precision
-    weights = scaled_weights(block.weights, exponent, precision)
+    weights = weights_of(block, exponent)
     extents = [block.backend.extent(block.rows, weights)]
     if weights is not None:
         extents.append(block.backend.extent(_column(weights, precision), None))
@@ -129,15 +138,31 @@ def _widest(first: list[np.ndarray], second: list[np.ndarray]) -> list[np.ndarra
     return list(map(widest, zip(first, second, strict=True)))
 
 
+def deviation(table: Table, scales: Scales) -> float:
+    """The root of the columns' mean variance."""
+
+    def total(block: Block) -> Totals:
+        scales.add(block, totals := scales.no_totals(block.backend, 1), None)
+        return totals
+
+    mean, mass = scales.means(table.backend, table.fold(total, add), table.precision)
+    squares, scale = _scaled_sum(table, table.map(_distances, mean), scales.weight_exponent, 2)
+    return np.ldexp((squares / mass.item() / table.width) ** 0.5, scale)
+
+
+def _distances(block: Block, mean: Array) -> tuple[Array]:
+    return (block.backend.matrix(block.rows, Rows(mean, block.rows.precision), EUCLIDEAN)[:, 0],)
+
+
 def weighted_sum(table: Table, columns: Columns, exponent: int, power: int) -> float:
     """Sum the last column's values by weight, to the power of 1 or 2."""
-    total, scale = scaled_sum(table, columns, exponent, power)
+    total, scale = _scaled_sum(table, columns, exponent, power)
     with np.errstate(over="ignore"):
         return float(np.ldexp(total, scale * power + exponent))
 
 
-def scaled_sum(table: Table, columns: Columns, exponent: int, power: int) -> tuple[float, int]:
-    """The same by scaled weights, with the values halved so many times that it stays in range."""
+def _scaled_sum(table: Table, columns: Columns, exponent: int, power: int) -> tuple[float, int]:
+    """`weighted_sum` by scaled weights and halved values, and how often those were halved."""
     backend, precision = table.backend, table.precision
 
     def counted(weights: Array | None, *arrays: Array) -> Array:
@@ -147,7 +172,7 @@ def scaled_sum(table: Table, columns: Columns, exponent: int, power: int) -> tup
     def sum_terms(weights: Array | None, *arrays: Array) -> Array:
         terms, sums = _halved(counted(weights, *arrays), scale), grid.zeros(backend.xp, 1)
         column = _column(terms * terms if power == 2 else terms, precision)
-        weights = scaled_weights(weights, exponent, precision)
+        weights = _scaled(weights, exponent, precision)
         backend.accumulate(sums, None, column, weights, grid.on(backend).anchors, None)
         return sums
 

@@ -17,11 +17,10 @@ def fit_work(
     shape: tuple[int, ...], precision: Precision, n_clusters: int, init: object, rounds: int
 ) -> Work:
     """For sums of as many limbs as most data needs."""
-    sample = (
-        (0, 0) if isinstance(init, np.ndarray) else seeding_size(shape[0], str(init), n_clusters)
-    )
     work = Work(n_clusters, label_types(precision), 0, rounds + 1)
-    work = work._replace(sample_rows=sample[0], sample_bytes=sample[1])
+    if isinstance(init, str):
+        rows, size = seeding_size(shape[0], init, n_clusters)
+        work = work._replace(sample_rows=rows, sample_bytes=size)
     return with_limbs(work, shape[1], precision, 4 if precision == FLOAT64 else 3)
 
 

@@ -11,8 +11,7 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import COSINE, EUCLIDEAN, Metric
 from distgpu.backend.protocol import Array
 from distgpu.distances.copies import find_copies
-from distgpu.kmeans.lloyd import Options, fit_kmeans
-from distgpu.kmeans.work import fit_work
+from distgpu.kmeans.lloyd import Options, fit_aside
 from distgpu.neighbors.book import Book
 from distgpu.neighbors.costs import PADDING
 from distgpu.runtime.shelves import SORTING_BYTES, Shelf
@@ -50,16 +49,13 @@ def _metric(book: Book) -> Metric:
 
 
 def find_centres(book: Book, count: int, attempt: int) -> Array:
+    """A few rounds of balanced k-means, on the first worker."""
     table, ids = book.table, book.sample(sample_rows(book.table.n_rows, count), CENTRES, attempt)
-    (sample,) = book.shelves.take(ids[: 0 if table.peers.rank else None], book.rows)
+    (sample,) = book.shelves.take(ids[:0] if table.peers.rank else ids, book.rows)
     seed = int(book.random(CENTRES, attempt).integers(1 << 63))
-    options = Options(count, "random", 1, ROUNDS, 0.0, True, seed)
-    work = fit_work(sample.shape, table.precision, count, options.init, ROUNDS)
-    return book.backend.asarray(
-        table.peers.once(
-            lambda: table.aside(sample, _metric(book), work, fit_kmeans, options).centres
-        )
-    )
+    options = Options(count, "random", n_init=1, max_iter=ROUNDS, tol=0.0, balanced=True, seed=seed)
+    centres = table.peers.once(lambda: fit_aside(table, sample, _metric(book), options).centres)
+    return book.backend.asarray(centres)
 
 
 def nearest_cells(book: Book, vectors: Array, centres: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distgpu.backend.arrays import on_gpu
+from distgpu.backend.arrays import on_gpu, placeholder
 from distgpu.backend.precision import precision_for
 from distgpu.backend.selection import Neighbours
 from distgpu.neighbors.graph import USUAL_RECALL, Graph, graph_request, knn_graph
@@ -76,7 +76,7 @@ class Given(NamedTuple):
     def planned_neighbours(self, k: int) -> Neighbours:
         """Shaped as `neighbours` would be, in zeros that take no memory."""
         types = precision_for(self.rows.dtype).dtype, np.int64
-        zeros = (np.broadcast_to(np.zeros((), dtype), (self.rows.shape[0], k)) for dtype in types)
+        zeros = (placeholder((self.rows.shape[0], k), dtype) for dtype in types)
         is_lazy = isinstance(self.rows, Input) and self.rows.home is Home.LAZY
         return Neighbours(*(map(lazy_zeros, zeros) if is_lazy else zeros))
 

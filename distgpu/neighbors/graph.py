@@ -74,6 +74,9 @@ class Graph(RowArrays):
         """The n x n SciPy matrix that scikit-learn and scanpy take as a precomputed graph.
 
         Each row has k + 1 entries, nearest first: itself as a stored 0, and then its neighbours.
+
+        >>> knn_graph([[0.0], [1.0], [5.0]], 1).to_csr().toarray().tolist()
+        [[0.0, 1.0, 0.0], [1.0, 0.0, 0.0], [0.0, 4.0, 0.0]]
         """
         from scipy.sparse import csr_matrix  # scanpy calls `getnnz`, which a csr_array lacks
 
@@ -82,7 +85,9 @@ class Graph(RowArrays):
                 "to_csr() gives distances, and this graph's metric is inner_product. Build it with "
                 "metric='cosine', or take the products from its indices and distances."
             )
-        distances, indices = (to_host(self._in_memory(name)) for name in self.array_names)
+        distances, indices = (
+            to_host(as_input(a, "graph").in_memory()) for a in (self.distances, self.indices)
+        )
         n_rows, k = indices.shape
         # Rounding can take a KL divergence below 0, which scikit-learn refuses.
         values = np.pad(distances, ((0, 0), (1, 0))).clip(0)

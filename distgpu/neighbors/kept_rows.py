@@ -3,12 +3,11 @@
 import os
 from typing import Any
 
-import numpy as np
-
 from distgpu.backend.arrays import pieces_of
 from distgpu.backend.select import backend_holding
 from distgpu.neighbors.given import FittedToGraph
 from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.fitted import storable_type
 from distgpu.runtime.inputs import Home, as_input, widened
 from distgpu.runtime.output import StorageOptions
 from distgpu.runtime.residence import as_dask
@@ -44,8 +43,8 @@ class KeepsRows(FittedToGraph):
         arrays = super()._learnt(*names)
         if "rows" in arrays:
             rows = as_dask(self.rows_) if isinstance(self.rows_, Dataset) else self.rows_
-            # Zarr has no bfloat16.
-            arrays["rows"] = rows.astype(np.float32) if rows.dtype.name == "bfloat16" else rows
+            dtype = storable_type(rows.dtype)
+            arrays["rows"] = rows if dtype == rows.dtype else rows.astype(dtype)
         return arrays
 
 

@@ -2,16 +2,13 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from distgpu.neighbors.jobs import Report
-from distgpu.runtime.dataset import Dataset
-from distgpu.runtime.inputs import Home, Input, is_dask
+from distgpu.runtime.fitted import Saving, computed, reopened, stored_rows
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for
 from distgpu.runtime.output import Path, StorageOptions, require_outside
-from distgpu.runtime.results import write_arrays
 from distgpu.runtime.shelved_jobs import Output, run_shelved
 
 if TYPE_CHECKING:
@@ -63,29 +60,19 @@ class RowArrays:
 
     @classmethod
     def from_saved(cls, saved: "SavedResult") -> Self:
-        arrays = [Dataset(saved.source(name)).to_dask() for name in cls.array_names]
-        return cls(saved.parameters, saved.values, arrays)
+        return cls(saved.parameters, saved.values, [stored_rows(saved, n) for n in cls.array_names])
 
     def save(self, path: str | os.PathLike[str], storage_options: StorageOptions = None) -> None:
         """Write one Zarr group, whole or not at all. Dask arrays are then read from there."""
-        saved = self._write(path, storage_options)
-        if is_dask(getattr(self, self.array_names[0])):
-            with suppress(ValueError, FileNotFoundError):  # Another save is replacing it already.
-                vars(self).update(vars(self.from_saved(saved)))
-
-    def _write(self, path: str | os.PathLike[str], options: StorageOptions) -> "SavedResult":
-        from distgpu.formats.saved import write_result
-
-        described = self.saved_kind, self.parameters, self._values
-        with write_result(path, *described, storage_options=options) as writer:
-            write_arrays(writer, {name: getattr(self, name) for name in self.array_names})
-        return writer.saved
-
-    def _in_memory(self, name: str) -> Any:
-        array = getattr(self, name)
-        return Input(name, array, Home.LAZY).in_memory() if is_dask(array) else array
+        vars(self).update(reopened(self._write(path, storage_options), self._arrays))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A Dask array lives only as long as its cluster or its files, and a pickle may not."""
-        lazy = {name: own for name in self.array_names if is_dask(own := getattr(self, name))}
-        return vars(self) | {n: Input(n, own, Home.LAZY).for_pickle() for n, own in lazy.items()}
+        return computed(vars(self))
+
+    @property
+    def _arrays(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.array_names}
+
+    def _write(self, path: str | os.PathLike[str], options: StorageOptions) -> "SavedResult":
+        saving = Saving(path, options, self.saved_kind, self.parameters)
+        return saving.write(self._values, self._arrays)

@@ -1,8 +1,8 @@
-"""An estimator that lists what it has learnt, and is saved, loaded and pickled by those lists."""
+"""How models and per-row results are saved, loaded and pickled."""
 
 import os
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -17,8 +17,53 @@ if TYPE_CHECKING:
     from distgpu.formats.saved import SavedResult
 
 
+class Saving(NamedTuple):
+    """Where to write a result, and what as."""
+
+    path: Any
+    storage_options: StorageOptions
+    kind: str
+    parameters: Mapping[str, Any]
+
+    def write(self, values: Mapping[str, Any], arrays: Mapping[str, Any]) -> "SavedResult":
+        """One Zarr group, whole or not at all."""
+        from distgpu.formats.saved import write_result
+
+        path, options, kind, parameters = self
+        with write_result(path, kind, parameters, values, storage_options=options) as writer:
+            write_arrays(writer, arrays)
+        return writer.saved
+
+
+def stored_rows(saved: "SavedResult", name: str) -> Any:
+    """A Dask array that reads one of a result's arrays."""
+    return Dataset(saved.source(name)).to_dask()
+
+
+def reopened(saved: "SavedResult", arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are Dask arrays, as read from the result to which they were just written."""
+    try:
+        return {name: stored_rows(saved, name) for name, array in arrays.items() if is_dask(array)}
+    except (ValueError, FileNotFoundError):  # Another save is replacing it already.
+        return {}
+
+
+def computed(state: dict[str, Any]) -> dict[str, Any]:
+    """A Dask array lives only as long as its cluster or its files, and a pickle may not."""
+    lazy = {name: value for name, value in state.items() if is_dask(value)}
+    return state | {name: Input(name, a, Home.LAZY).for_pickle() for name, a in lazy.items()}
+
+
+def storable_type(dtype: np.dtype) -> np.dtype:
+    """Zarr has no bfloat16, and float32 holds it exactly."""
+    return np.dtype(np.float32) if dtype.name == "bfloat16" else dtype
+
+
 class Fitted(BaseEstimator):
-    """The lists name attributes, without their last underscore. One that is None is not saved."""
+    """An estimator that lists what it has learnt, and is saved and loaded by those lists.
+
+    They name attributes, without their last underscore. One that is None is not saved.
+    """
 
     saved_kind: ClassVar[str]
     per_row: ClassVar[tuple[str, ...]] = ()
@@ -29,25 +74,12 @@ class Fitted(BaseEstimator):
     _fitted_parameters: dict[str, Any]
     """Those that `fit` used, with its seed and without its checkpoint."""
 
-    def _check_columns(self, X: Any, rows: Any, reset: bool) -> None:
-        validate_data(
-            self, X if hasattr(X, "columns") else rows, reset=reset, skip_check_array=True
-        )
-
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write one Zarr group, whole or not at all. Dask arrays are then read from there."""
-        from distgpu.formats.saved import write_result
-
         check_is_fitted(self)
-        values = self._learnt(*self.model_values, "n_features_in")
-        if hasattr(self, "feature_names_in_"):
-            values["feature_names"] = self.feature_names_in_.tolist()
-        described = self.saved_kind, self._fitted_parameters, values
-        with write_result(path, *described, storage_options=storage_options) as writer:
-            write_arrays(writer, self._learnt(*self.model_arrays, *self.per_row))
-        with suppress(ValueError, FileNotFoundError):  # Another save is replacing it already.
-            lazy = (name for name, array in self._learnt(*self.per_row).items() if is_dask(array))
-            self.__dict__.update({f"{name}_": _stored(writer.saved, name) for name in lazy})
+        parameters, values, arrays = self._to_save()
+        saved = Saving(path, storage_options, self.saved_kind, parameters).write(values, arrays)
+        self._learn(reopened(saved, self._learnt(*self.per_row)))
 
     @classmethod
     def from_saved(cls, saved: "SavedResult") -> Self:
@@ -55,22 +87,30 @@ class Fitted(BaseEstimator):
         if names := values.pop("feature_names", None):
             values["feature_names_in"] = np.array(names, dtype=object)
         for name in saved.names:
-            values[name] = _stored(saved, name) if name in cls.per_row else saved.array(name)
-        absent = dict.fromkeys((*cls.per_row, *cls.model_arrays, *cls.model_values))
-        model.__dict__.update({f"{name}_": value for name, value in (absent | values).items()})
+            values[name] = stored_rows(saved, name) if name in cls.per_row else saved.array(name)
+        model._learn(dict.fromkeys((*cls.per_row, *cls.model_arrays, *cls.model_values)) | values)
         model._fitted_parameters = saved.parameters
         return model
 
     def __getstate__(self) -> dict[str, Any]:
-        """A Dask array lives only as long as its cluster or its files, and a pickle may not."""
-        state = super().__getstate__()
-        lazy = {name: value for name, value in state.items() if is_dask(value)}
-        return state | {name: Input(name, a, Home.LAZY).for_pickle() for name, a in lazy.items()}
+        return computed(super().__getstate__())
+
+    def _to_save(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        """The parameters, the values and the arrays, in new dictionaries."""
+        values = self._learnt(*self.model_values, "n_features_in")
+        if hasattr(self, "feature_names_in_"):
+            values["feature_names"] = self.feature_names_in_.tolist()
+        arrays = self._learnt(*self.model_arrays, *self.per_row)
+        return dict(self._fitted_parameters), values, arrays
 
     def _learnt(self, *names: str) -> dict[str, Any]:
         found = {name: getattr(self, f"{name}_", None) for name in names}
         return {name: value for name, value in found.items() if value is not None}
 
+    def _learn(self, learnt: Mapping[str, Any]) -> None:
+        self.__dict__.update({f"{name}_": value for name, value in learnt.items()})
 
-def _stored(saved: "SavedResult", name: str) -> Any:
-    return Dataset(saved.source(name)).to_dask()
+    def _check_columns(self, X: Any, rows: Any, reset: bool) -> None:
+        validate_data(
+            self, X if hasattr(X, "columns") else rows, reset=reset, skip_check_array=True
+        )

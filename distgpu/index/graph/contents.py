@@ -15,7 +15,7 @@ from distgpu.backend.protocol import Array, Backend, NonFiniteError
 from distgpu.backend.select import backend_holding
 from distgpu.formats.faiss_file import Workshop
 from distgpu.formats.saved import SavedResult
-from distgpu.index.contents import Found, Original, Saving, Wish
+from distgpu.index.contents import Found, Original, Wish
 from distgpu.index.graph import jobs
 from distgpu.index.graph.export import as_faiss
 from distgpu.index.graph.layers import Layers, Summit, places_of, row_types
@@ -24,6 +24,7 @@ from distgpu.index.graph.space import prepared_bytes
 from distgpu.index.graph.walking import Walker
 from distgpu.runtime.block import Block
 from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.fitted import Saving, storable_type
 from distgpu.runtime.inputs import BadRowError, Home, Input, as_input
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.jobs import checkpoint_for, run
@@ -89,7 +90,7 @@ class Network:
     ) -> "Network":
         is_same = not self.n_rows or rows.dtype == self.dtype
         dtype = (
-            jobs.kept_type(rows.dtype) if is_same else precision_for(rows.dtype, self.dtype).dtype
+            storable_type(rows.dtype) if is_same else precision_for(rows.dtype, self.dtype).dtype
         )
         whole = _appended(self._input("vectors"), rows, dtype) if self.n_rows else rows
         companions = self._layers() + self._all_ids(ids, rows.shape[0])

@@ -18,6 +18,7 @@ from distgpu.index.graph.space import Space
 from distgpu.index.graph.walking import walking_bytes
 from distgpu.neighbors.book import shelve_rows
 from distgpu.neighbors.jobs import AMPLE_BYTES, graph_job
+from distgpu.runtime.fitted import storable_type
 from distgpu.runtime.inputs import Input
 from distgpu.runtime.job import Job, Shelving, Work
 from distgpu.runtime.progress import Advanced, report
@@ -50,14 +51,11 @@ def _layer_bytes(degree: int) -> int:
     return sum(dtype.itemsize for dtype in row_types(degree).values()) + NOTE_BYTES
 
 
-def kept_type(dtype: np.dtype) -> np.dtype:
-    """Zarr has no bfloat16, and float32 holds it exactly."""
-    return np.dtype(np.float32) if dtype.name == "bfloat16" else dtype
-
-
 def result_types(rows: Input, order: Order, with_rows: bool) -> dict[str, np.dtype]:
     ids = {"ids": np.dtype(np.int64)} if order.has_ids else {}
-    vectors = {"vectors": np.dtype((kept_type(rows.dtype), rows.shape[1:]))} if with_rows else {}
+    vectors = (
+        {"vectors": np.dtype((storable_type(rows.dtype), rows.shape[1:]))} if with_rows else {}
+    )
     return row_types(order.design.degree) | ids | vectors
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from distgpu.backend.arrays import placeholder
 from distgpu.backend.metrics import METRICS
 from distgpu.backend.precision import precision_for
 from distgpu.checks import Seed, checked_share, require_flag, require_integer
@@ -122,13 +123,11 @@ class _Inverted(Index):
 
     def _untrained(self, rows: Input, design: Design) -> Quantizer:
         """Of the shapes that training would give, in zeros that take no memory."""
-
-        def zeros(count: int) -> np.ndarray:
-            return np.broadcast_to(precision_for(rows.dtype).dtype.type(0), (count, rows.shape[1]))
-
-        words = zeros(1 << design.bits) if design.subspaces else None
-        rotation = zeros(rows.shape[1]) if design.rotates else None
-        return Quantizer(design.metric, zeros(design.n_lists), 1, words, design.subspaces, rotation)
+        width, real = rows.shape[1], precision_for(rows.dtype).dtype
+        centres = placeholder((design.n_lists, width), real)
+        words = placeholder((1 << design.bits, width), real) if design.subspaces else None
+        rotation = placeholder((width, width), real) if design.rotates else None
+        return Quantizer(design.metric, centres, 1, words, design.subspaces, rotation)
 
     def _trained(self, rows: Input, seed: int) -> Lists:
         design, size = self._design(rows.shape, seed)

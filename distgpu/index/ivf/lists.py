@@ -16,7 +16,7 @@ from distgpu.backend.protocol import Array
 from distgpu.backend.select import backend_holding
 from distgpu.formats.faiss_file import Workshop
 from distgpu.formats.location import Location
-from distgpu.index.contents import Found, Original, Saving, Wish
+from distgpu.index.contents import Found, Original, Wish
 from distgpu.index.ivf import sources as recorded
 from distgpu.index.ivf.entries import ENTRY_NAMES, Entries, merged_runs, total_sizes
 from distgpu.index.ivf.export import as_faiss
@@ -28,6 +28,7 @@ from distgpu.index.ivf.search import refined, search
 from distgpu.index.ivf.sources import Source
 from distgpu.index.ivf.storing import entry_arrays, model_arrays, read_lists, values_of
 from distgpu.runtime.checkpoint import folder_beside
+from distgpu.runtime.fitted import Saving
 from distgpu.runtime.inputs import Home, Input
 from distgpu.runtime.jobs import checkpoint_for
 from distgpu.runtime.output import Path

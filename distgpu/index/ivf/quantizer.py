@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from distgpu.backend.inverted import LARGEST_WORD, TYPICAL_RESIDUAL, Codebooks, Decoder, scale_to
@@ -11,6 +10,7 @@ from distgpu.backend.metrics import EUCLIDEAN, INNER_PRODUCT, Metric
 from distgpu.backend.precision import Precision, precision_for
 from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.distances.neighbours import Search
+from distgpu.runtime.fitted import storable_type
 
 UNIT_COSINE = Metric("cosine of unit rows", factor=0.5)
 
@@ -55,7 +55,7 @@ class Quantizer:
         if self.words is not None:
             return np.dtype((np.uint8, (Codebooks(self.words, self.subspaces, 1).code_bytes,)))
         real = self.centres.dtype
-        is_kept = stored.itemsize <= real.itemsize and stored != ml_dtypes.bfloat16  # not in Zarr
+        is_kept = stored.itemsize <= real.itemsize and stored == storable_type(stored)
         kept = stored if is_kept and not self.metric.unit_rows else real
         return np.dtype((kept, self.centres.shape[1:]))
 
