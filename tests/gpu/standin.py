@@ -76,14 +76,21 @@ def interpreting(architecture=90):
     import triton.language as tl
     from triton.runtime import interpreter
 
-    backend, launches = import_backend(), []
+    backend, launches, scopes = import_backend(), [], {}
 
     def launch(kernel, programs, *args, **constants):
         launches.append((kernel, list(map(_kind, args)), constants))
         if backend.launch._thread.compiling_only:
             return
+        scopes.clear()
         with np.errstate(all="ignore"):
             kernel.source[programs,](*map(argument, args), **constants)
+
+    def patch_once(function, patch_lang=interpreter._patch_lang):
+        """The interpreter patches the whole language again at each call inside a kernel."""
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_lang(function)
+        return scopes[function.__module__]
 
     def argument(value):
         if isinstance(value, int):
@@ -113,6 +120,7 @@ def interpreting(architecture=90):
         return result
 
     executor = interpreter.GridExecutor
+    unchecked = interpreter.InterpreterOptions(sanitize_overflow=False)
     with (
         mock.patch.dict(card, major=architecture // 10, minor=architecture % 10),
         mock.patch("distgpu.backend.gpu.launch.Kernel.__call__", launch),
@@ -125,6 +133,9 @@ def interpreting(architecture=90):
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
         mock.patch.object(interpreter.InterpreterBuilder, "create_fma", fma),
         mock.patch.object(interpreter.InterpreterBuilder, "binary_op", binary),
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
+        # It works out checks that only Triton's debug mode then makes.
+        mock.patch.object(interpreter.interpreter_builder, "options", unchecked),
         mock.patch.object(executor, "_init_args_hst", lambda self, args, named: (args, named)),
         mock.patch.object(executor, "_restore_args_dev", lambda *args: None),
     ):
