@@ -1,4 +1,4 @@
-"""What the GPU benchmarks share: timing and a float64 check."""
+"""What the benchmarks share: timing and a float64 check."""
 
 import argparse
 import re
@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import cupy as cp
-
+from benchmarks.device import free_memory, synchronise, xp
 from distgpu.runtime import progress
 
 T = TypeVar("T")
@@ -16,16 +15,18 @@ PATIENCE_SECONDS = 1.5
 CHECKED_ROWS, CHECKED_QUERIES = 20_000, 100
 
 
-def best_time(call: Callable[[], T], repeats: int = 200) -> tuple[float, T]:
-    """The shortest wall-clock time of a few calls after a first one, and the last result."""
+def best_time(
+    call: Callable[[], T], repeats: int = 200, clock: Callable[[], float] = time.perf_counter
+) -> tuple[float, T]:
+    """The shortest time of a few calls after a first one, and the last result."""
     times: list[float] = []
     while len(times) < 2 or (len(times) <= repeats and sum(times[1:]) < PATIENCE_SECONDS):
         result = None  # frees the last result's memory
-        cp.cuda.runtime.deviceSynchronize()
-        start = time.perf_counter()
+        synchronise()
+        start = clock()
         result = call()
-        cp.cuda.runtime.deviceSynchronize()
-        times.append(time.perf_counter() - start)
+        synchronise()
+        times.append(clock() - start)
     return min(times[1:]), result
 
 
@@ -54,19 +55,19 @@ def chosen(description: str | None, cases: Iterable[T]) -> Iterator[T]:
     pattern = parser.parse_args().pattern
     for case in cases:
         if re.search(pattern, str(case)):
-            cp.get_default_memory_pool().free_all_blocks()
+            free_memory()
             yield case
 
 
 def check(rows: Any, centres: Any, labels: Any) -> tuple[float, int]:
     """In float64, on the first rows: the mean squared distance, and how many labels are wrong."""
-    centres, total, wrong = cp.asarray(centres).astype(float), 0.0, 0
+    centres, total, wrong = xp.asarray(centres).astype(float), 0.0, 0
     count, step = min(len(rows), CHECKED_ROWS), max(1, (1 << 27) // len(centres))
     for start in range(0, count, step):
         block = rows[start : min(start + step, count)].astype(float)
-        best = (cp.square(centres).sum(axis=1) - 2 * block @ centres.T).argmin(axis=1)
-        least = cp.square(block - centres[best]).sum(axis=1)
-        found = cp.square(block - centres[labels[start : start + len(block)]]).sum(axis=1)
+        best = (xp.square(centres).sum(axis=1) - 2 * block @ centres.T).argmin(axis=1)
+        least = xp.square(block - centres[best]).sum(axis=1)
+        found = xp.square(block - centres[labels[start : start + len(block)]]).sum(axis=1)
         total, wrong = total + float(least.sum()), wrong + int((found > least * (1 + 1e-6)).sum())
     return total / count, wrong
 
@@ -79,14 +80,14 @@ def missed(queries: Any, data: Any, ids: Any, metric: str = "euclidean") -> int:
         if metric == "correlation":
             rows -= rows.mean(axis=1, keepdims=True)
         is_unit = metric in ("cosine", "correlation")
-        return rows / cp.linalg.norm(rows, axis=1, keepdims=True) if is_unit else rows
+        return rows / xp.linalg.norm(rows, axis=1, keepdims=True) if is_unit else rows
 
     step, data, wrong = -(-len(queries) // CHECKED_QUERIES), viewed(data), 0
     for query, found in zip(viewed(queries[::step]), ids[::step], strict=True):
         if metric == "inner_product":
             costs = -(data @ query)
         else:
-            costs = cp.linalg.norm(data - query, 1 if metric == "manhattan" else 2, axis=1)
-        kth = cp.sort(costs)[len(found) - 1]
-        wrong += len(found) - int((costs[cp.unique(found)] <= kth + 1e-6 * abs(kth)).sum())
+            costs = xp.linalg.norm(data - query, 1 if metric == "manhattan" else 2, axis=1)
+        kth = xp.sort(costs)[len(found) - 1]
+        wrong += len(found) - int((costs[xp.unique(found)] <= kth + 1e-6 * abs(kth)).sum())
     return wrong
