@@ -14,7 +14,6 @@ from distgpu.hdbscan.bridges import Bridges
 from distgpu.hdbscan.reachability import Reachability
 from distgpu.neighbors.book import Book, Goal
 from distgpu.neighbors.build import Builder
-from distgpu.neighbors.ladder import Progress
 from distgpu.neighbors.listed import require_rows
 from distgpu.runtime.block import Block
 from distgpu.runtime.shelves import runs
@@ -38,10 +37,8 @@ class FromRows:
         self._table, self._book, self._room = table, Book(table, goal, goal.k), room
 
     def lists(self) -> Neighbours:
-        table, builder = self._table, Builder(self._book)
-        lists = self._book.costs, self._book.entries
-        table.iterate(Progress, builder.ladder.first_state, builder.step, shelves=lists)
-        costs, entries = table.shelves.take(range(table.n_rows), *lists)
+        Builder(book := self._book).run()
+        costs, entries = book.shelves.take(range(self._table.n_rows), book.costs, book.entries)
         return Neighbours(costs, entries >> 1)
 
     def finder(self, reachability: Reachability) -> Finder:

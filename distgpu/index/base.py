@@ -18,7 +18,7 @@ from distgpu.distances.knn import require_neighbours
 from distgpu.formats.faiss_file import write_faiss
 from distgpu.formats.location import Location
 from distgpu.index import queries as asking
-from distgpu.index.contents import Contents, Wish
+from distgpu.index.contents import Contents, SearchOptions
 from distgpu.index.ids import allowed_ids, ids_for
 from distgpu.index.recall import recall_by_effort
 from distgpu.runtime.fitted import Saving
@@ -59,8 +59,8 @@ class Index(BaseEstimator):
     def _restored(self, saved: "SavedResult") -> Contents:
         raise NotImplementedError
 
-    def _spare_sources(self, out: Path, contents: Contents | None, rows: Input | None) -> None:
-        """Raise ValueError if writing `out` would lose the rows of either."""
+    def _protect_sources(self, out: Path, contents: Contents | None, rows: Input | None) -> None:
+        """Raise ValueError if `out` would replace rows that the index has, or gets, as codes."""
 
     def jobs_for_fit(self, X: Any) -> list[Job]:
         """What `fit` would run, for a memory plan. This reads no rows."""
@@ -84,19 +84,19 @@ class Index(BaseEstimator):
     def fit(
         self, X: Any, ids: Any = None, *, out: Path = None, storage_options: StorageOptions = None
     ) -> Self:
-        """`train` and then `add`. It replaces what the index had, unless it fails."""
+        """`train` and then `add`, on rows of shape (n, d). If it fails, the index is as it was."""
         rows = as_input(X, "X")
         self.check_parameters(rows.shape)
         self._check_out(out, storage_options, None)
-        self._spare_sources(out, None, rows)
+        self._protect_sources(out, None, rows)
         given = ids_for(ids, rows)
         return self._add(*self._train(rows), rows, given, out, storage_options)
 
     def train(self, X: Any) -> Self:
-        """Learn from rows like those that will be added, and start again with none."""
+        """Learn from rows of shape (n, d) like those that will be added, and empty the index."""
         rows = as_input(X, "X")
         self.check_parameters(rows.shape)
-        return self._become(*self._train(rows), None)
+        return self._set_contents(*self._train(rows), None)
 
     def add(
         self, X: Any, ids: Any = None, *, out: Path = None, storage_options: StorageOptions = None
@@ -112,10 +112,16 @@ class Index(BaseEstimator):
             Where the workers write what `save` would, for an index that outgrows their memory.
         storage_options : dict
             For the file system of `out`, as fsspec takes them.
+
+        Examples
+        --------
+        >>> from distgpu import IVFFlat
+        >>> IVFFlat(1).fit([[0.0], [1.0]]).add([[5.0]], ids=[70]).search([[4.0]], 1)
+        (array([[1.]]), array([[70]]))
         """
-        rows = self._as_wide(X, "X")
+        rows = self._checked_rows(X, "X")
         self._check_out(out, storage_options, self._saved_at)
-        self._spare_sources(out, self._contents, rows)
+        self._protect_sources(out, self._contents, rows)
         given = ids_for(ids, rows)
         return self._add(self._contents, self._fitted_parameters, rows, given, out, storage_options)
 
@@ -156,16 +162,23 @@ class Index(BaseEstimator):
         ids : int64 array of shape (n, k)
             A short list ends in -1. NumPy for NumPy queries, CuPy for a device array, and Dask
             arrays for the rest or with `out`.
+
+        Examples
+        --------
+        >>> from distgpu import IVFFlat
+        >>> IVFFlat(1).fit([[0.0], [1.0], [5.0]]).search([[4.0]], 2, allow=[0, 1])
+        (array([[3., 4.]]), array([[1, 0]]))
         """
-        rows, wish = self._as_wide(queries, "queries"), self.wish(k, n_probes, refine, source)
-        if allow is not None:
-            wish = wish._replace(allow=allowed_ids(allow))
+        rows = self._checked_rows(queries, "queries")
+        options = self.search_options(k, n_probes, refine, source)._replace(
+            allow=allowed_ids(allow)
+        )
         check_output(out, storage_options)
         if out is None:
-            return asking.gathered(self._contents, rows, wish)
+            return asking.gathered(self._contents, rows, options)
         _require_elsewhere(out, self._saved_at)
-        self._spare_sources(out, self._contents, None)
-        return asking.saved(self._contents, rows, wish, out, storage_options)
+        self._protect_sources(out, self._contents, None)
+        return asking.saved(self._contents, rows, options, out, storage_options)
 
     def evaluate(
         self,
@@ -178,24 +191,36 @@ class Index(BaseEstimator):
     ) -> dict[int, float]:
         """By `n_probes`, the share of the true `k` nearest that `search` finds.
 
-        With no queries, about 1,000 of the rows stand for them, and none counts as its own
-        neighbour. A graph takes new points near them instead. `n_probes` is one number or several,
-        and by default a range of powers of two.
+        Parameters
+        ----------
+        queries : array, Dataset or path of shape (n, d)
+            By default about 1,000 of the rows, none of which counts as its own neighbour. A graph
+            takes new points near them instead.
+        n_probes : int, or several
+            By default a range of powers of two.
+        k, refine, source
+            As for `search`.
+
+        Examples
+        --------
+        >>> from distgpu import IVFFlat
+        >>> IVFFlat(2).fit([[0.0], [1.0], [9.0], [12.0]]).evaluate([[2.0]], k=4)
+        {1: 0.5, 2: 1.0}
         """
-        contents, wish = self._fitted(), self.wish(k, None, refine, source)
+        contents, options = self._fitted(), self.search_options(k, None, refine, source)
         if queries is None:
             require_neighbours(k, contents.n_rows - 1, "other rows in the index")
         else:
-            queries = to_host(asking.loaded(self._as_wide(queries, "queries"), contents))
+            queries = to_host(asking.loaded(self._checked_rows(queries, "queries"), contents))
         if n_probes is None:
-            n_probes = contents.efforts(wish.k)
+            n_probes = contents.efforts(options.k)
         given = n_probes if isinstance(n_probes, Iterable) else [n_probes]
-        efforts = sorted({self.wish(k, effort).n_probes for effort in given})
+        efforts = sorted({self.search_options(k, effort).n_probes for effort in given})
 
-        def search(values: Any, wish: Wish) -> Any:
-            return asking.found_on_host(contents, as_input(values, "queries"), wish)
+        def search(values: Any, options: SearchOptions) -> Any:
+            return asking.found_on_host(contents, as_input(values, "queries"), options)
 
-        return recall_by_effort(contents, queries, wish, efforts, search)
+        return recall_by_effort(contents, queries, options, efforts, search)
 
     def to_faiss(
         self,
@@ -215,12 +240,12 @@ class Index(BaseEstimator):
             raise ValueError(f"on_disk must be true, false or None, not {on_disk!r}.")
         target = Location.of(path, storage_options)
         _require_elsewhere(path, self._saved_at)
-        self._spare_sources(path, contents, None)
+        self._protect_sources(path, contents, None)
         write_faiss(target, partial(contents.as_faiss, n_probes=effort, on_disk=on_disk))
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write one Zarr group, whole or not at all."""
-        self._spare_sources(path, self._fitted(), None)
+        self._protect_sources(path, self._fitted(), None)
         saving = Saving(path, storage_options, self.saved_kind, self._fitted_parameters)
         saved = saving.write(*self._contents.stored())
         if self._saved_at and self._saved_at.holds(Location.of(path)):
@@ -231,25 +256,25 @@ class Index(BaseEstimator):
     @classmethod
     def from_saved(cls, saved: "SavedResult") -> Self:
         index = cls(**saved.parameters)
-        return index._become(index._restored(saved), saved.parameters, saved.location)
+        return index._set_contents(index._restored(saved), saved.parameters, saved.location)
 
     def check_parameters(self, shape: tuple[int, ...] | None = None) -> None:
         require_choice("metric", self.metric, METRICS)
         require_seed(self.random_state)
         self._check(shape)
 
-    def wish(self, k: int, n_probes: int | None, refine: int = 1, source: Any = None) -> Wish:
+    def search_options(
+        self, k: int, n_probes: int | None, refine: int = 1, source: Any = None
+    ) -> SearchOptions:
         """A search's parameters, checked."""
         if not (n_rows := self.n_rows_):
             raise ValueError("This index is trained, and has no rows yet. Call add first.")
         require_neighbours(k, n_rows, "rows in the index")
         require_integer("refine", refine, 1)
         if source is not None:
-            is_several = isinstance(source, list | tuple) and not _is_row(
-                source[0] if source else 0
-            )
-            source = [as_input(part, "source") for part in (source if is_several else [source])]
-        return Wish(int(k), self._probes(n_probes), int(refine), None, source)
+            parts = source if _is_list_of_inputs(source) else [source]
+            source = [as_input(part, "source") for part in parts]
+        return SearchOptions(int(k), self._probes(n_probes), int(refine), None, source)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_contents")
@@ -278,17 +303,16 @@ class Index(BaseEstimator):
         rows: Input,
         ids: Input | None,
         out: Path,
-        options: StorageOptions,
+        storage_options: StorageOptions,
     ) -> Self:
         saving, saved_at = None, self._saved_at if contents.n_rows else None
         if out is not None:
-            saving = Saving(out, options, self.saved_kind, parameters)
-            saved_at = Location.of(out, options)
-        return self._become(
-            contents.added(rows, ids, self.checkpoint, saving), parameters, saved_at
-        )
+            saving = Saving(out, storage_options, self.saved_kind, parameters)
+            saved_at = Location.of(out, storage_options)
+        contents = contents.added(rows, ids, self.checkpoint, saving)
+        return self._set_contents(contents, parameters, saved_at)
 
-    def _become(
+    def _set_contents(
         self, contents: Contents, parameters: dict[str, Any], saved_at: Location | None
     ) -> Self:
         self._contents, self._fitted_parameters, self._saved_at = contents, parameters, saved_at
@@ -301,7 +325,7 @@ class Index(BaseEstimator):
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit or train.")
         return self._contents
 
-    def _as_wide(self, data: Any, name: str) -> Input:
+    def _checked_rows(self, data: Any, name: str) -> Input:
         width, rows = self._fitted().width, as_input(data, name)
         if rows.shape[1] != width:
             raise ValueError(f"{name} has {rows.shape[1]} columns, but the index takes {width}.")
@@ -313,8 +337,10 @@ class Index(BaseEstimator):
         require_integer("n_probes", n_probes, 1)
         return int(n_probes)
 
-    def _check_out(self, out: Path, options: StorageOptions, saved_at: Location | None) -> None:
-        check_output(out, options)
+    def _check_out(
+        self, out: Path, storage_options: StorageOptions, saved_at: Location | None
+    ) -> None:
+        check_output(out, storage_options)
         require_outside(out, self.checkpoint)
         if out is not None:
             _require_elsewhere(out, saved_at)
@@ -328,8 +354,10 @@ def _require_elsewhere(out: str | os.PathLike[str], saved_at: Location | None) -
         )
 
 
-def _is_row(item: Any) -> bool:
-    """As the first item of a nested list is, where a list of inputs has a path or a matrix."""
-    if isinstance(item, list | tuple):
-        return not (item and hasattr(item[0], "__len__"))
-    return not isinstance(item, str | os.PathLike) and len(getattr(item, "shape", ())) < 2
+def _is_list_of_inputs(source: Any) -> bool:
+    """Such a list starts with a path or a matrix, where a nested list starts with a row."""
+    if not (isinstance(source, list | tuple) and source):
+        return False
+    if isinstance(first := source[0], list | tuple):
+        return bool(first) and hasattr(first[0], "__len__")
+    return isinstance(first, str | os.PathLike) or len(getattr(first, "shape", ())) >= 2

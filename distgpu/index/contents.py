@@ -13,12 +13,15 @@ from distgpu.runtime.fitted import Saving
 from distgpu.runtime.inputs import Input
 from distgpu.runtime.output import Path
 
+NOBODY = np.iinfo(np.int64).max
+"""While lists are merged, the row of an empty place. It sorts after every real one."""
+
 
 class SourceError(ValueError):
     """The rows that an index was given are gone, or have changed."""
 
 
-class Wish(NamedTuple):
+class SearchOptions(NamedTuple):
     """A search's checked parameters."""
 
     k: int
@@ -72,7 +75,7 @@ class Contents(Protocol):
     ) -> Self:
         """With no ids, the rows' numbers stand for them. With `saving`, it is read from there."""
 
-    def searcher(self, wish: Wish) -> Callable[[Array], Found]:
+    def searcher(self, options: SearchOptions) -> Callable[[Array], Found]:
         """It takes batches of queries of its precision, on any device.
 
         Those on the host are finite. For others it may raise `NonFiniteError`.
@@ -82,7 +85,7 @@ class Contents(Protocol):
     def favours_own_rows(self) -> bool:
         """Whether it finds the neighbours of its own rows far more easily than those of others."""
 
-    def is_exact(self, wish: Wish) -> bool:
+    def is_exact(self, options: SearchOptions) -> bool:
         """Whether such a search's costs are the true ones."""
 
     def efforts(self, k: int) -> list[int]:

@@ -1,11 +1,13 @@
 """Check the ids that rows are given, and those that a search allows."""
 
 from collections.abc import Set
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from distgpu.backend.arrays import to_host
+from distgpu.backend.protocol import Array
 from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Input, as_input
 
@@ -14,7 +16,7 @@ _CURE = "Number them, and keep a table from those numbers to your own ids."
 
 
 def ids_for(given: Any, rows: Input, reads: bool = True) -> Input | None:
-    """The given ids, or else a Dataset's integers. It `reads` them all, and none of the rows."""
+    """The given ids, or else a Dataset's integers. If it `reads`, it checks their range."""
     if given is None and isinstance(rows.data, Dataset):
         given = rows.data.ids
         if given is not None and given.dtype.hasobject:  # `Dataset.ids_of` finds strings by row
@@ -45,6 +47,7 @@ def _require_in_range(ids: Input) -> None:
 
 
 def allowed_ids(allow: Any) -> np.ndarray | None:
+    """Distinct int64 ids, rising."""
     if allow is None:
         return None
     if isinstance(allow, Set | range):
@@ -53,6 +56,13 @@ def allowed_ids(allow: Any) -> np.ndarray | None:
         return np.empty(0, np.int64)
     ids = to_host(_integers(allow, "allow").in_memory()).astype(np.int64, copy=False)
     return ids if (ids[1:] > ids[:-1]).all() else np.unique(ids)
+
+
+def is_among(xp: ModuleType, ids: Array, allowed: Array) -> Array:
+    """As `isin`, without sorting `allowed` again."""
+    if not len(allowed):
+        return xp.zeros(ids.shape, bool)
+    return allowed[xp.searchsorted(allowed[:-1], ids)] == ids
 
 
 def _integers(given: Any, name: str) -> Input:

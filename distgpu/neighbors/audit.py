@@ -1,7 +1,7 @@
 """The exact neighbours of a sample of rows, against which a build measures itself."""
 
 import math
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.selection import Neighbours
 from distgpu.distances.neighbours import without_own
 from distgpu.neighbors.book import Book
+from distgpu.neighbors.lists import best_of_workers
 
 LEAST_ROWS, ALLOWED_MISSES = 1000, 10
 STANDARD_ERRORS = 2
@@ -18,13 +19,13 @@ AUDIT = 0
 """The purpose of a sample."""
 
 
-def telling_rows(recall: float) -> int:
-    """Enough that the goal allows some of them to miss everything, as misses come row by row."""
+def least_sample(recall: float) -> int:
+    """A sample that can show this recall. Misses come row by row, so it allows some whole rows."""
     return max(LEAST_ROWS, math.ceil(ALLOWED_MISSES / (1 - recall) - 1e-6))
 
 
 def audited_rows(n_rows: int, recall: float) -> int:
-    return min(n_rows, max(telling_rows(recall), 4 * math.isqrt(n_rows)))
+    return min(n_rows, max(least_sample(recall), 4 * math.isqrt(n_rows)))
 
 
 class Audit(NamedTuple):
@@ -60,21 +61,12 @@ def _exact(book: Book, rows: np.ndarray) -> Neighbours:
         limits = backend.asarray(rows - own.start) if only_earlier else None
         return search.best(backend, queries, book.rows.read(own), own.start, limits)
 
-    def merge(*parts: Neighbours) -> Neighbours:
-        if not parts[1].ids.size:
-            return parts[0]
-        on_device = (Neighbours(*map(backend.asarray, part)) for part in parts)
-        return _on_host(search.merge(backend, *on_device))
+    def merge(first: Neighbours, later: Neighbours) -> Neighbours:
+        return search.merge(backend, first, later) if later.ids.size else first
 
-    def among_own() -> Neighbours:
-        if not book.shelves.own:
-            return Neighbours.empty(np, len(rows), 0, search.precision.dtype)
-        batches = filter(None, book.shelves.batches(2 * book.batch_bytes(0)))
-        return _on_host(reduce(partial(search.merge, backend), map(among, batches)))
-
-    best = book.table.peers.fold(among_own, merge)
+    if book.shelves.own:
+        own = reduce(merge, map(among, filter(None, book.shelves.batches(2 * book.batch_bytes(0)))))
+    else:
+        own = Neighbours.empty(np, len(rows), 0, search.precision.dtype)
+    best = best_of_workers(backend, book.table.peers, own, merge)
     return best if only_earlier else without_own(np, best, rows)
-
-
-def _on_host(found: Neighbours) -> Neighbours:
-    return Neighbours(*map(to_host, found))

@@ -1,16 +1,17 @@
-"""The rows of a table and their neighbour lists, on shelves. All the workers call it together."""
+"""A graph while it is built: its goal, its rows, and the best neighbours that each has so far."""
 
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from distgpu.backend.lists import EMPTY, Lists
+from distgpu.backend.lists import EMPTY
 from distgpu.backend.metrics import Distance, Metric
 from distgpu.backend.protocol import Array
 from distgpu.backend.selection import PAIR_BYTES, Neighbours
 from distgpu.distances import views
 from distgpu.distances.neighbours import Search
+from distgpu.neighbors.lists import ShelvedLists
 from distgpu.runtime.block import Block
 from distgpu.runtime.shelves import Shelf
 from distgpu.runtime.table import Table
@@ -36,13 +37,13 @@ def searching_bytes(width: int, size: int, k: int) -> int:
     return ROW_COPIES * width * size + SKETCH_BYTES + PAIR_BYTES * k
 
 
-class Book:
+class Book(ShelvedLists):
+    """Each row's list, beside the rows as the metric views them. It starts with empty lists."""
+
     def __init__(self, table: Table, goal: Goal, length: int, rows: Shelf | None = None) -> None:
-        self.table, self.goal, self.length = table, goal, length
-        self.backend, self.shelves = table.backend, table.shelves
+        self.table, self.goal = table, goal
         self.rows = rows or shelve_rows(table, goal.distance)
-        self.costs = self.shelves.new((length,), table.precision.dtype)
-        self.entries = self.shelves.new((length,), np.int64)
+        super().__init__(table, length)
         self.costs.array[...], self.entries.array[...] = np.inf, EMPTY
 
     @property
@@ -56,16 +57,11 @@ class Book:
         return Search(metric or self.goal.distance.measure, k, self.table.precision, room)
 
     def batch_bytes(self, k: int) -> float:
-        """Of the whole room, what to count for each row that is searched for k neighbours."""
+        """What `Shelves.batches` is to count for a row that is searched for k neighbours."""
         return 1.5 * searching_bytes(self.table.width, self.table.precision.dtype.itemsize, k)
 
-    def offer(self, rows: Array, offers: Neighbours) -> None:
-        """Merge neighbours into the lists of these rows, wherever those are. -1 is nobody."""
-        for own, *offered in self.shelves.exchange(self.costs, rows, *offers):
-            with self.shelves.editing(own, self.costs, self.entries) as (places, lists):
-                self.backend.merge_lists(Lists(*lists), places, Neighbours(*offered))
-
     def neighbours(self, own: range) -> Neighbours:
+        """The first k of these rows' lists."""
         costs, entries = (shelf.read(own)[:, : self.goal.k] for shelf in (self.costs, self.entries))
         return Neighbours(costs, entries >> 1)
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from distgpu.neighbors.audit import STANDARD_ERRORS, Audit
 from distgpu.neighbors.book import Book
+from distgpu.neighbors.cell_search import LEAST_COVERED, CellSearch, Progress
 from distgpu.neighbors.cells import MOST_OVERLAP, least_overlaps, shares_covered
 from distgpu.neighbors.costs import FIRST_SHARE
 from distgpu.neighbors.descent import SAMPLED, descend
-from distgpu.neighbors.ladder import LEAST_COVERED, Ladder, Progress
 from distgpu.runtime.progress import Advanced, report
 
 MENDED = 4
@@ -17,8 +17,8 @@ MENDED = 4
 STALLED = 0.8
 """A round that leaves a larger share of them has stalled."""
 LEAST_OVERLAP, TRIAL_OVERLAP = 2, 3
-"""With less than the first, no list would lead across a border. The second is for rows that
-cells hardly serve."""
+"""With less than the first, no list would lead across a border. The second is tried where no
+overlap covers many of the true pairs."""
 CHECKED_ROWS, CHECKED_PAIRS = 1 << 10, 1 << 12
 
 
@@ -28,20 +28,26 @@ def list_length(k: int) -> int:
 
 
 class Builder:
+    """Fills a book's lists. All the workers call it together."""
+
     def __init__(self, book: Book) -> None:
-        self._book, self.ladder = book, Ladder(book)
+        self._book, self.search = book, CellSearch(book)
+
+    def run(self) -> Progress:
+        return self.search.run(self.step)
 
     @cached_property
     def _audit(self) -> Audit:
         return Audit.of(self._book)
 
     def step(self, state: Progress) -> Progress:
+        """Choose cells, search some of them, or run a round. If rounds stall, choose anew."""
         if not state.overlap:
             return self._choose_cells(state)
         if not state.is_solved:
-            state = self.ladder.solve_some(state)
+            state = self.search.solve_some(state)
             return self._measured(state) if state.is_solved and not state.done else state
-        homes = self.ladder.membership(state, 1).members
+        homes = self.search.membership(state, 1).members
         assert homes is not None
         descend(self._book, homes, state.rounds)
         after = self._measured(state._replace(rounds=state.rounds + 1))
@@ -61,22 +67,22 @@ class Builder:
 
     def _choose_cells(self, state: Progress) -> Progress:
         """Cells are solved exactly, so the sample shows beforehand what they will find."""
-        ladder, fresh = self.ladder, self.ladder.with_new_centres(state)
+        search, fresh = self.search, self.search.with_new_centres(state)
         if not fresh or not len((missing := self._missing())[0]):
-            return ladder.with_overlap(state, None)
-        cells = ladder.cells(fresh)
+            return search.with_overlap(state, None)
+        cells = search.cells(fresh)
         covered = shares_covered(least_overlaps(*map(cells.of_rows, missing)))
         wanted = 1 - MENDED * (1 - self._book.goal.recall) / (1 - state.recall)
         overlap = int(np.searchsorted(covered, max(wanted, LEAST_COVERED)))
         if state.attempts:
             is_enough = overlap <= MOST_OVERLAP
-            return ladder.with_overlap(fresh, overlap) if is_enough else ladder.coarser(fresh)
+            return search.with_overlap(fresh, overlap) if is_enough else search.coarser(fresh)
         # NN-descent always gets one chance.
         overlap = min(overlap, MOST_OVERLAP) if covered[-1] >= LEAST_COVERED else TRIAL_OVERLAP
         most = FIRST_SHARE * self._book.table.n_rows**2
         while overlap > LEAST_OVERLAP and cells.pairs(overlap) > most:
             overlap -= 1
-        return ladder.with_overlap(fresh, max(overlap, LEAST_OVERLAP))
+        return search.with_overlap(fresh, max(overlap, LEAST_OVERLAP))
 
     def _missing(self) -> tuple[np.ndarray, np.ndarray]:
         """Some of the sample's true pairs that are not on its lists."""

@@ -1,6 +1,6 @@
-"""What the ways to a graph cost, from times measured on an H100 and on one CPU core.
+"""What an exact graph and NN-descent cost, from times measured on an H100 and on one CPU core.
 
-It decides between them by the data's shape alone, so that no cluster changes a result.
+The data's shape alone decides between them, so that no cluster changes a result.
 """
 
 from typing import NamedTuple

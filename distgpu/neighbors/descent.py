@@ -12,6 +12,7 @@ from distgpu.backend.lists import MEMBERS, Standing
 from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
 from distgpu.neighbors.book import ROW_COPIES, SKETCH_BYTES, Book
+from distgpu.neighbors.lists import pair_costs, with_few_members
 from distgpu.runtime.chance import hashed
 from distgpu.runtime.shelves import Shelf
 
@@ -83,22 +84,10 @@ def _choose(xp: Array, entries: Array, random: Array) -> Array:
 
 
 def _members(book: Book, forward: Array, reverse: Array) -> Array:
-    """Of the joins that have a new one. -1 is nobody."""
+    """The members of each join that has a new one. -1 is nobody."""
     xp, reverse = book.backend.xp, reverse.view(np.int64)
     has_new = ((forward & 1) | reverse >> NEW_BIT).any(axis=1)
     return xp.concatenate([forward >> 1, (reverse & (1 << ID_BITS) - 1) - 1], axis=1)[has_new]
-
-
-def with_few_members(xp: Array, members: Array, most: int) -> Iterator[tuple[Array, Array]]:
-    """Runs of joins with few enough distinct members: those, and each member's place among them."""
-    step = max(1, most // 8)
-    while len(some := members[:step]):
-        ids = xp.unique(some[some >= 0])
-        if len(ids) > most and step > 1:
-            step //= 2
-            continue
-        yield ids, xp.where(some < 0, -1, xp.searchsorted(ids, some)).astype(np.int32)
-        members, step = members[step:], step * (2 if 2 * len(ids) < most else 1)
 
 
 def _join(book: Book, rows: range | Array, members: Array) -> None:
@@ -114,8 +103,7 @@ def _join(book: Book, rows: range | Array, members: Array) -> None:
             if len(pairs):
                 pairs = xp.unique(pairs)
                 own, others = pairs >> 32, pairs & 0xFFFFFFFF
-                measured = backend.pair_distances(joined, joined, others, metric, own)
-                measured = xp.fmin(-measured, np.inf) if metric.product else measured
+                measured = pair_costs(backend, metric, joined, own, joined, others)
                 yield ids[own], Neighbours(measured[:, None], ids[others][:, None])
 
     idle = ids[:0], Neighbours.empty(xp, 0, 1, costs.dtype)

@@ -14,12 +14,12 @@ import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array
-from distgpu.neighbors.audit import STANDARD_ERRORS, Audit, in_parts, telling_rows
+from distgpu.neighbors.audit import STANDARD_ERRORS, Audit, in_parts, least_sample
 from distgpu.neighbors.book import Book
+from distgpu.neighbors.cell_search import LEAST_COVERED, CellSearch, Progress
 from distgpu.neighbors.cells import least_overlaps, nearest_cells, shares_covered
-from distgpu.neighbors.ladder import LEAST_COVERED, Ladder, Progress
 
-ROW_BYTES, TELLING_PAIRS = 64, 4096
+ROW_BYTES, CHECKED_PAIRS = 64, 4096
 
 
 class _Pairs(NamedTuple):
@@ -28,50 +28,52 @@ class _Pairs(NamedTuple):
     cosines: np.ndarray
 
 
-class Finder:
-    def __init__(self, book: Book, threshold: float) -> None:
-        self._book, self._threshold, self.ladder = book, threshold, Ladder(book)
+class DuplicateFinder:
+    """Fills a book's lists of one. All the workers call it together."""
 
-    def step(self, state: Progress) -> Progress:
+    def __init__(self, book: Book, threshold: float) -> None:
+        self._book, self._threshold, self._search = book, threshold, CellSearch(book)
+
+    def run(self) -> Progress:
+        return self._search.run(self._step)
+
+    def _step(self, state: Progress) -> Progress:
         if not state.overlap:
             return self._choose_cells(state)
-        return self._checked(state) if state.is_solved else self.ladder.solve_some(state)
+        return self._checked(state) if state.is_solved else self._search.solve_some(state)
 
     def _choose_cells(self, state: Progress) -> Progress:
-        if not (fresh := self.ladder.with_new_centres(state)):
-            return self.ladder.with_overlap(state, None)
+        if not (fresh := self._search.with_new_centres(state)):
+            return self._search.with_overlap(state, None)
         allowed = 1 - self._book.goal.recall
         if state.rounds:
-            pairs, wanted = (
-                self._found()[0],
-                max(LEAST_COVERED, 1 - allowed / 2 / (1 - state.recall)),
-            )
+            pairs = self._found()[0]
+            wanted = max(LEAST_COVERED, 1 - allowed / 2 / (1 - state.recall))
         else:
             pairs = self._sampled
             wanted = min(1, 1 - allowed + STANDARD_ERRORS * (allowed / len(pairs.rows)) ** 0.5)
         covered = self._covered(pairs, fresh.centres)
         if (enough := int(np.searchsorted(covered, wanted))) == len(covered):
-            return self.ladder.coarser(fresh)
-        fresh = self.ladder.with_overlap(fresh, enough)
-        for own in self._batches():
+            return self._search.coarser(fresh)
+        fresh = self._search.with_overlap(fresh, enough)
+        for own in self._batches():  # From here on, only what these cells find counts as new.
             self._book.entries.write(own, self._book.entries.read(own) & -2)
         return fresh._replace(recall=1.0 if state.rounds else float(covered[enough]))
 
     def _checked(self, state: Progress) -> Progress:
+        """Estimate the recall from the share of the new pairs that other cells would also find."""
         (pairs, new, total), state = self._found(), state._replace(rounds=state.rounds + 1)
-        other = self.ladder.with_new_centres(state) if len(pairs.rows) else None
+        other = self._search.with_new_centres(state) if len(pairs.rows) else None
         if other is None:
             return state._replace(done=True)
-        shares = _likely_and_least(
-            self._covered(pairs, other.centres)[state.overlap], len(pairs.rows)
-        )
+        covered = self._covered(pairs, other.centres)[state.overlap]
+        shares = _likely_and_least(covered, len(pairs.rows))
         recall, least = (total / (total + new * (1 - share) / share) for share in shares)
         state = state._replace(recall=min(state.recall, float(recall)))
         if least >= self._book.goal.recall:
             return state._replace(done=True)
-        return state._replace(
-            attempts=other.attempts, overlap=0, recall=min(state.recall, float(least))
-        )
+        recall = min(state.recall, float(least))
+        return state._replace(attempts=other.attempts, overlap=0, recall=recall)
 
     @cached_property
     def _sampled(self) -> _Pairs:
@@ -79,7 +81,7 @@ class Finder:
         rows, (costs, ids) = Audit.of(self._book)
         cosines = 1 - costs[:, 0].astype(float)
         merits = np.where(cosines < 1, cosines, -2)
-        count = max(telling_rows(self._book.goal.recall), (merits >= self._threshold).sum())
+        count = max(least_sample(self._book.goal.recall), (merits >= self._threshold).sum())
         order = np.argsort(-merits, kind="stable")[: min(count, np.isfinite(cosines).sum())]
         return _Pairs(rows[order], ids[order, 0], cosines[order])
 
@@ -87,7 +89,7 @@ class Finder:
         return filter(None, self._book.shelves.batches(ROW_BYTES))
 
     def _found(self) -> tuple[_Pairs, int, int]:
-        """Some duplicates that the last cells were the first to find; how many did; and all."""
+        """A sample of the duplicates that the last cells added, their number, and that of all."""
         book, xp, peers = self._book, self._book.backend.xp, self._book.table.peers
 
         def duplicates(own: range) -> tuple[Array, Array]:
@@ -98,7 +100,7 @@ class Finder:
         own_counts = [[int(flags.sum()) for flags in duplicates(own)] for own in self._batches()]
         counts = np.array(peers.share(np.sum(own_counts, axis=0)))
         total, new = counts.sum(axis=0).tolist()
-        step = new // max(TELLING_PAIRS, telling_rows(book.goal.recall)) + 1
+        step = new // max(CHECKED_PAIRS, least_sample(book.goal.recall)) + 1
         before, parts = counts[: peers.rank, 1].sum(), []
         for own in self._batches():
             rows = xp.flatnonzero(duplicates(own)[1]) + own.start
@@ -113,9 +115,8 @@ class Finder:
         overlaps = []
         for part in in_parts(self._book, len(pairs.rows)):
             sides = self._as_duplicates(*(field[part] for field in pairs))
-            overlaps.append(
-                least_overlaps(*(to_host(nearest_cells(self._book, s, centres)) for s in sides))
-            )
+            cells = (to_host(nearest_cells(self._book, side, centres)) for side in sides)
+            overlaps.append(least_overlaps(*cells))
         return shares_covered(np.concatenate(overlaps))
 
     def _as_duplicates(

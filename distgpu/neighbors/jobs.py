@@ -15,11 +15,11 @@ from distgpu.kmeans.work import fit_work
 from distgpu.neighbors.audit import audited_rows
 from distgpu.neighbors.book import Book, Goal, searching_bytes
 from distgpu.neighbors.build import Builder, list_length
+from distgpu.neighbors.cell_search import Progress
 from distgpu.neighbors.cells import MOST_OVERLAP, sample_rows, usual_cells
 from distgpu.neighbors.costs import USUAL_OVERLAP
 from distgpu.neighbors.descent import joining_bytes
-from distgpu.neighbors.duplicates_search import Finder
-from distgpu.neighbors.ladder import Progress
+from distgpu.neighbors.duplicates_search import DuplicateFinder
 from distgpu.runtime.inputs import Input
 from distgpu.runtime.job import Job, Shelving, Work
 from distgpu.runtime.progress import Advanced, report
@@ -38,18 +38,20 @@ class Report(NamedTuple):
     is_exact: bool
     rounds: int
 
+    @classmethod
+    def of(cls, state: Progress) -> "Report":
+        return cls(state.recall, state.centres is None, state.rounds)
+
 
 def graph_job(rows: Input, goal: Goal) -> Job:
     real = precision_for(rows.dtype).dtype
-    return _job(
-        rows, goal, _length(goal), tuple(np.dtype((t, (goal.k,))) for t in (real, np.int64))
-    )
+    results = np.dtype((real, (goal.k,))), np.dtype((np.int64, (goal.k,)))
+    return _job(rows, goal, _length(goal), results)
 
 
 def duplicates_job(rows: Input, goal: Goal) -> Job:
-    return _job(
-        rows, goal, 1, (precision_for(rows.dtype).dtype, np.dtype(np.int64), np.dtype(bool))
-    )
+    results = precision_for(rows.dtype).dtype, np.dtype(np.int64), np.dtype(bool)
+    return _job(rows, goal, 1, results)
 
 
 def _length(goal: Goal) -> int:
@@ -82,19 +84,14 @@ def _job(rows: Input, goal: Goal, length: int, results: tuple[np.dtype, ...]) ->
 def build_graph(table: Table, goal: Goal) -> tuple[Report, RowResults]:
     report(Advanced("reading"))
     book = Book(table, goal, _length(goal))
-    return _finish(book, Builder(book)), partial(_neighbours, book)
+    return Report.of(Builder(book).run()), partial(_neighbours, book)
 
 
 def find_earlier(table: Table, goal: Goal, threshold: float) -> tuple[Report, RowResults]:
     report(Advanced("reading"))
     book = Book(table, goal, 1)
-    return _finish(book, Finder(book, threshold)), partial(_duplicates, book, threshold)
-
-
-def _finish(book: Book, builder: Builder | Finder) -> Report:
-    start, lists = builder.ladder.first_state, (book.costs, book.entries)
-    state = book.table.iterate(Progress, start, builder.step, shelves=lists)
-    return Report(state.recall, state.centres is None, state.rounds)
+    state = DuplicateFinder(book, threshold).run()
+    return Report.of(state), partial(_duplicates, book, threshold)
 
 
 def _neighbours(book: Book, own: range) -> tuple[Array, Array]:

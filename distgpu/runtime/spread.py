@@ -6,7 +6,7 @@ All the workers make these calls together.
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import accumulate
-from operator import add
+from operator import add, or_
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,10 @@ class Spread:
 
     def numbers(self) -> Array:
         return self.backend.xp.arange(self.own.start, self.own.stop)
+
+    def places(self, rows: range) -> slice:
+        """Where a run of this worker's rows is in its arrays."""
+        return slice(rows.start - self.own.start, rows.stop - self.own.start)
 
     def shelf(self, array: Array) -> Shelf:
         return Shelf(self.backend, self._edges, self.peers.rank, array)
@@ -53,6 +57,9 @@ class Spread:
         xp, ends = self.backend.xp, self._edges[1:].tolist()
         before = to_host(xp.stack([(rows < end).sum() for end in ends]))
         return sum(self.peers.exchange(np.diff(before, prepend=0).tolist()))
+
+    def any(self, flags: Array) -> bool:
+        return self.peers.fold(lambda: bool(flags.any()), or_)
 
     def count(self, chosen: Array) -> int:
         return self.peers.fold(lambda: int(chosen.sum()), add)

@@ -1,4 +1,4 @@
-"""What the two spectral estimators share: their checks, and the embedding."""
+"""What the two spectral estimators share: their checks, and the job that embeds a graph."""
 
 import math
 import warnings
@@ -14,9 +14,9 @@ from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for
 from distgpu.runtime.output import Path
 from distgpu.runtime.shelved_jobs import run_shelved
-from distgpu.spectral.embed import Spectrum, Wish
+from distgpu.spectral.embed import Options, Spectrum
 from distgpu.spectral.inputs import AFFINITIES, gamma_for, given_for, planned_source, source_for
-from distgpu.spectral.jobs import Order, embed_table, spectral_job
+from distgpu.spectral.jobs import Spec, embed_table, spectral_job
 from distgpu.spectral.labels import Sample
 from distgpu.spectral.sources import Source
 
@@ -87,33 +87,32 @@ class Spectral(FittedToGraph):
         source = planned_source(given, parameters)
         searches = self.affinity == "nearest_neighbors"
         jobs = given.jobs(source.rows.shape[1], self.metric) if searches else []
-        return [*jobs, spectral_job(source, self._order(source, 0))]
+        return [*jobs, spectral_job(source, self._spec(source, 0))]
 
     def _sizes(self, n_rows: int) -> tuple[int, int]:
         """How many columns the embedding has, and how many of its rows are to be sampled."""
         raise NotImplementedError
 
-    def _order(self, source: Source, seed: int) -> Order:
+    def _spec(self, source: Source, seed: int) -> Spec:
         width, sample_size = self._sizes(source.rows.shape[0])
         tolerance = USUAL_TOLERANCE if self.eigen_tol == "auto" else float(self.eigen_tol)
-        wish = Wish(int(width) + self.dropped, tolerance, seed)
-        return Order(source.affinity, wish, self.dropped, sample_size)
+        options = Options(int(width) + self.dropped, tolerance, seed)
+        return Spec(source.affinity, options, self.dropped, sample_size)
 
     def _embed(self, given: Given) -> Embedded:
         parameters = self.get_params(deep=False) | {"random_state": seed_for(self.random_state)}
         source = source_for(given, parameters, folder := parameters.pop("checkpoint"))
-        job = spectral_job(source, order := self._order(source, parameters["random_state"]))
-        checkpoint = checkpoint_for(folder, job, source.identity | vars(order.wish))
+        job = spectral_job(source, spec := self._spec(source, parameters["random_state"]))
+        checkpoint = checkpoint_for(folder, job, source.identity | vars(spec.options))
         (spectrum, sample), (embedding, groups) = run_shelved(
-            job, embed_table, order, checkpoint=checkpoint
+            job, embed_table, spec, checkpoint=checkpoint
         )
         return Embedded(spectrum, sample, embedding, groups, parameters)
 
-    def _become(self, given: Given, embedded: Embedded) -> None:
+    def _keep(self, given: Given, embedded: Embedded) -> None:
         self._note_columns(given)
-        values, residuals, self.n_connected_components_, self.n_iter_, self.converged_ = (
-            embedded.spectrum
-        )
+        values, residuals, n_components, self.n_iter_, self.converged_ = embedded.spectrum
+        self.n_connected_components_ = n_components
         self.eigenvalues_, self.residuals_ = values[self.dropped :], residuals[self.dropped :]
         self.embedding_, self._fitted_parameters = embedded.embedding, embedded.parameters
         if not self.converged_:

@@ -8,7 +8,6 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array
 from distgpu.runtime.spread import Spread
 from distgpu.spectral.affinity import Affinity
-from distgpu.spectral.matrix import any_changed
 
 
 class Components(NamedTuple):
@@ -30,7 +29,7 @@ def find_components(rows: Spread, affinity: Affinity, most_groups: int) -> Compo
         before, total = total, rows.count(hooked == own)
         if total == before:
             break
-        while any_changed(rows, firsts := rows.look_up(hooked, hooked), hooked):
+        while rows.any((firsts := rows.look_up(hooked, hooked)) != hooked):
             hooked = firsts
     return Components(total, _ranked(rows, firsts, min(total, most_groups) - 1))
 

@@ -20,7 +20,7 @@ LONGEST_SIDE = 4096
 LEAST_KEPT, KEPT_ENTRIES = 32, 1 << 20
 
 Squares: TypeAlias = Callable[[range], Callable[[range], Array]]
-"""Together, takes a run of columns. What it returns gives those for a run of this worker's rows."""
+"""`squares(columns)(own)` has the weights of some own rows. All the workers make the first call."""
 
 
 def kept_entries(n_rows: int) -> int:
@@ -30,10 +30,6 @@ def kept_entries(n_rows: int) -> int:
 
 def _sides(tiles: Tiles, rows: range) -> Iterator[range]:
     return runs(rows, min(tiles.step, LONGEST_SIDE))
-
-
-def _places(tiles: Tiles, own: range) -> slice:
-    return slice(own.start - tiles.own.start, own.stop - tiles.own.start)
 
 
 def radial_squares(tiles: Tiles, values: Array, gamma: float) -> Squares:
@@ -46,7 +42,7 @@ def radial_squares(tiles: Tiles, values: Array, gamma: float) -> Squares:
         others = tiles.take(columns, values)
 
         def square(own: range) -> Array:
-            sides = (values[_places(tiles, own)], others)[:: 1 if own[0] < columns[0] else -1]
+            sides = (values[tiles.places(own)], others)[:: 1 if own[0] < columns[0] else -1]
             x, y = (backend.prepare(side.astype(float), SQEUCLIDEAN, FLOAT64) for side in sides)
             weights = backend.pairwise(x, y, SQEUCLIDEAN, finish)
             if own == columns:
@@ -66,9 +62,7 @@ def given_squares(tiles: Tiles, values: Array) -> Squares:
         for own, turned in _turned(tiles, values, columns):
             place = own, slice(columns.start, columns.stop)
             mean[place] = values[place].astype(float) / 2 + turned.astype(float) / 2
-    return lambda columns: (
-        lambda own: mean[_places(tiles, own), columns.start : columns.stop].copy()
-    )
+    return lambda columns: lambda own: mean[tiles.places(own), columns.start : columns.stop].copy()
 
 
 def _turned(tiles: Tiles, values: Array, rows: range) -> Iterator[tuple[slice, Array]]:
@@ -77,7 +71,7 @@ def _turned(tiles: Tiles, values: Array, rows: range) -> Iterator[tuple[slice, A
         is_own = columns.start in tiles.own
         square = tiles.take(rows if is_own else rows[:0], values[:, columns.start : columns.stop])
         if is_own:
-            yield _places(tiles, columns), square.T
+            yield tiles.places(columns), square.T
 
 
 class DenseAffinity:
@@ -97,9 +91,8 @@ class DenseAffinity:
     def least_label(self, labels: Array) -> Array:
         xp, lowest = self._xp, labels.copy()
         for own, weights, others in self._walk(labels):
-            lowest[own] = xp.minimum(
-                lowest[own], xp.where(weights > 0, others, NOTHING).min(axis=1)
-            )
+            linked = xp.where(weights > 0, others, NOTHING)
+            lowest[own] = xp.minimum(lowest[own], linked.min(axis=1))
         return lowest
 
     def laplacian(self, degrees: Array, roots: Array) -> "DenseLaplacian":
@@ -112,13 +105,12 @@ class DenseAffinity:
         for own, weights, others in self._walk(rows):
             costs = weights / -uniform(rows[own, None], others, self._seed, THINNING)
             costs, places = self._backend.least(costs.copy(), min(count, len(others)))
-            best.put(
-                own, merged(self._backend, count, best.take(own), Neighbours(costs, others[places]))
-            )
+            found = Neighbours(costs, others[places])
+            best.put(own, merged(self._backend, count, best.take(own), found))
         costs, ids = best.costs[:, :-1], best.ids[:, :-1]
-        weights = -xp.minimum(
-            costs * uniform(rows[:, None], ids, self._seed, THINNING), best.costs[:, -1:]
-        )
+        # A kept entry weighs at least the priority of the first that was left out.
+        chances = uniform(rows[:, None], ids, self._seed, THINNING)
+        weights = -xp.minimum(costs * chances, best.costs[:, -1:])
         places, columns = xp.nonzero(weights)
         return symmetrised(
             self._tiles, rows[places], ids[places, columns], weights[places, columns]
@@ -133,11 +125,11 @@ class DenseAffinity:
                 weights = square(own)
                 if own == columns:
                     self._xp.fill_diagonal(weights, 0)
-                yield _places(tiles, own), weights, others
+                yield tiles.places(own), weights, others
 
 
 class DenseLaplacian:
-    """A product costs too much to spend on a polynomial."""
+    """Its corrections are the bare residuals, since a polynomial would cost too many products."""
 
     easy_cut = 0.1
 

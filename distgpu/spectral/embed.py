@@ -21,7 +21,7 @@ HIGHEST_DEGREE = 1e290
 
 
 @dataclass(frozen=True)
-class Wish:
+class Options:
     n_vectors: int
     tolerance: float
     seed: int
@@ -37,23 +37,28 @@ class Spectrum(NamedTuple):
     is_converged: bool = True
 
 
-def embed(tiles: Tiles, affinity: Affinity, wish: Wish) -> tuple[Spectrum, Array, Array]:
-    """With the spectrum come this worker's rows of the embedding, and their components' groups."""
+def embed(tiles: Tiles, affinity: Affinity, options: Options) -> tuple[Spectrum, Array, Array]:
+    """The spectrum, this worker's rows of the embedding, and their components' groups."""
     xp, degrees = tiles.backend.xp, affinity.degrees()
     highest = tiles.peers.fold(lambda: float(degrees.max()), max)
     if not highest <= HIGHEST_DEGREE:
         raise ValueError(f"A row of X adds up to more than {HIGHEST_DEGREE:g}. Scale X down.")
     masses = xp.where(degrees > 0, degrees, highest or 1.0)
     report(Advanced("connected components"))
-    n_components, groups = find_components(tiles, affinity, wish.n_vectors)
-    n_known = min(n_components, wish.n_vectors)
+    n_components, groups = find_components(tiles, affinity, options.n_vectors)
+    n_known = min(n_components, options.n_vectors)
     levels, zeros = _known_levels(tiles, groups, masses, n_known), np.zeros(n_known)
-    if n_known == wish.n_vectors:
+    if n_known == options.n_vectors:
         return Spectrum(zeros, zeros, n_components), levels[groups], groups
 
     roots = xp.sqrt(masses)
-    solver = Solver(tiles, affinity.laplacian(degrees, roots), roots, wish.tolerance, wish.seed)
-    wanted, n_isolated = wish.n_vectors - n_known, tiles.count(degrees == 0) if n_known > 1 else 0
+    solver = Solver(
+        tiles, affinity.laplacian(degrees, roots), roots, options.tolerance, options.seed
+    )
+    wanted, n_isolated = (
+        options.n_vectors - n_known,
+        tiles.count(degrees == 0) if n_known > 1 else 0,
+    )
     eigen, vectors = solver.lowest(levels[groups] * roots[:, None], wanted, n_isolated)
     del solver
     vectors = vectors / roots[:, None]

@@ -83,9 +83,9 @@ class SpectralEmbedding(Spectral):
         self._require_count("n_components", self.n_components, n_rows)
 
     def fit(self, X: Any, y: None = None) -> Self:
-        """Embed the rows of `X`: an array, sparse matrix, Dataset, path or `Graph`."""
+        """Embed `X`: a `Graph`, or data of shape (n, d), or (n, n) if it is precomputed."""
         given = self._checked(X)
-        self._become(given, self._embed(given))
+        self._keep(given, self._embed(given))
         if (count := self.n_connected_components_) > 1:
             flat = min(count - 1, self.n_components)
             message = f"The graph has {count:,} connected components, so the first {flat} "
@@ -93,6 +93,7 @@ class SpectralEmbedding(Spectral):
         return self
 
     def fit_transform(self, X: Any, y: None = None) -> Any:
+        """`embedding_`, of shape (n, n_components)."""
         return self.fit(X).embedding_
 
     def _sizes(self, n_rows: int) -> tuple[int, int]:
@@ -111,7 +112,7 @@ class SpectralClustering(ClusterMixin, Spectral):
     n_init : int
         How many times k-means starts.
     affinity, n_neighbors, metric, gamma, eigen_tol, random_state, checkpoint
-        As for `SpectralEmbedding`, but for two defaults.
+        As for `SpectralEmbedding`, except that `n_neighbors` is 10 by default, and `gamma` 1.
     eigen_solver, n_jobs, verbose
         Accepted for scikit-learn's sake. They change nothing.
 
@@ -178,11 +179,11 @@ class SpectralClustering(ClusterMixin, Spectral):
                 )
 
     def fit(self, X: Any, y: None = None) -> Self:
-        """Cluster the rows of `X`: an array, sparse matrix, Dataset, path or `Graph`."""
+        """Cluster `X`: a `Graph`, or data of shape (n, d), or (n, n) if it is precomputed."""
         given = self._checked(X)
         embedded = self._embed(given)
         self.labels_ = self._labels(embedded)
-        self._become(given, embedded)
+        self._keep(given, embedded)
         if not self.n_iter_:
             self._warn_of_components()
         return self

@@ -16,7 +16,7 @@ from distgpu.runtime.spread import Tiles
 from distgpu.runtime.table import Table
 from distgpu.spectral.affinity import Affinity
 from distgpu.spectral.dense import LONGEST_SIDE
-from distgpu.spectral.embed import Spectrum, Wish, embed
+from distgpu.spectral.embed import Options, Spectrum, embed
 from distgpu.spectral.labels import Sample, draw_sample
 from distgpu.spectral.matrix import GATHERED_COPIES
 from distgpu.spectral.multilevel import band_values
@@ -28,17 +28,17 @@ BAND_BYTES, SQUARE_BYTES, SMALL_COPIES = 96, 64, 32
 USUAL_ROUNDS, USUAL_PRODUCTS = 20, 200
 
 
-class Order(NamedTuple):
+class Spec(NamedTuple):
     affinity: Callable[[Tiles, int], Affinity]
-    wish: Wish
+    options: Options
     dropped: int
     """How many of the first vectors are left out of the embedding."""
     sample_size: int
     """No sample is drawn if the components are all that the embedding shows."""
 
 
-def spectral_job(source: Source, order: Order) -> Job:
-    (n_rows, width), n_vectors = source.rows.shape, order.wish.n_vectors
+def spectral_job(source: Source, spec: Spec) -> Job:
+    (n_rows, width), n_vectors = source.rows.shape, spec.options.n_vectors
     step = int(np.clip(power_of_two(math.ceil(n_rows / TILES)), *TILE_ROWS))
     # One component leaves the most to solve for.
     columns, tile = columns_for(1, n_vectors), min(step, n_rows)
@@ -47,10 +47,9 @@ def spectral_job(source: Source, order: Order) -> Job:
     passing = max(source.entries * SORTING_BYTES, basis * (1 + 2 * source.is_dense) + 6 * block)
     band = BAND_BYTES * band_values(math.ceil(source.entries * n_rows))
     least = 4 * tile * basis + SMALL_COPIES * basis * columns.width + band
-    least += (
-        SQUARE_BYTES * min(tile, LONGEST_SIDE) * (min(tile, LONGEST_SIDE) + width) * source.is_dense
-    )
     if source.is_dense:
+        side = min(tile, LONGEST_SIDE)
+        least += SQUARE_BYTES * side * (side + width)
         met = USUAL_ROUNDS * n_rows * (1 + columns.width // width)
         sent = USUAL_ROUNDS * (basis + width * source.rows.dtype.itemsize)
     else:
@@ -59,25 +58,22 @@ def spectral_job(source: Source, order: Order) -> Job:
     shelving = Shelving(
         math.ceil(kept + passing), False, least, ample, sent, stays=True, row_step=step
     )
-    results = np.dtype((source.precision.dtype, (n_vectors - order.dropped,))), np.dtype(np.int32)
-    host = source.host_bytes + band + 3 * 8 * order.sample_size * n_vectors
+    results = np.dtype((source.precision.dtype, (n_vectors - spec.dropped,))), np.dtype(np.int32)
+    host = source.host_bytes + band + 3 * 8 * spec.sample_size * n_vectors
     work = Work(met, results, 0, method="within room", host_bytes=host, shelving=shelving)
     return Job(source.rows, EUCLIDEAN, source.precision, work)
 
 
-def embed_table(table: Table, order: Order) -> tuple[tuple[Spectrum, Sample | None], RowResults]:
+def embed_table(table: Table, spec: Spec) -> tuple[tuple[Spectrum, Sample | None], RowResults]:
     """Its results are the embedding, and each row's group of components."""
     report(Advanced("reading"))
-    tiles, wish, sample = Tiles(table), order.wish, None
-    spectrum, embedding, groups = embed(tiles, order.affinity(tiles, wish.seed), wish)
-    if order.sample_size and spectrum.n_iter:
-        sample = draw_sample(tiles, embedding, order.sample_size, wish.seed)
+    tiles, options, sample = Tiles(table), spec.options, None
+    spectrum, embedding, groups = embed(tiles, spec.affinity(tiles, options.seed), options)
+    if spec.sample_size and spectrum.n_iter:
+        sample = draw_sample(tiles, embedding, spec.sample_size, options.seed)
 
     def results(own: range) -> list[Array]:
-        places = slice(own.start - tiles.own.start, own.stop - tiles.own.start)
-        return [
-            embedding[places, order.dropped :].astype(table.precision.dtype, "C"),
-            groups[places].copy(),
-        ]
+        places, real = tiles.places(own), table.precision.dtype
+        return [embedding[places, spec.dropped :].astype(real, "C"), groups[places].copy()]
 
     return (spectrum, sample), results

@@ -51,9 +51,8 @@ def by_kmeans(
 ) -> Any:
     best = KMeans(n_clusters, n_init=n_init, random_state=seed, checkpoint=checkpoint)
     best.fit(sample.rows, sample_weight=sample.weights)
-    return KMeans(n_clusters, init=best.cluster_centers_, checkpoint=checkpoint).fit_predict(
-        embedding
-    )
+    final = KMeans(n_clusters, init=best.cluster_centers_, checkpoint=checkpoint)
+    return final.fit_predict(embedding)
 
 
 def by_pivots(embedding: Any, sample: Sample) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from copy import copy
-from operator import or_
 
 import numpy as np
 
@@ -103,10 +102,6 @@ def laplacian_of(affinity: Matrix, degrees: Array, roots: Array) -> Matrix:
     own = roots[affinity.owners]
     entries = affinity.xp.where(affinity.on_diagonal(), degrees[affinity.owners], -affinity.weights)
     return affinity.weighted(entries / own / affinity.at_columns(roots))
-
-
-def any_changed(rows: Spread, new: Array, old: Array) -> bool:
-    return rows.peers.fold(lambda: bool((new != old).any()), or_)
 
 
 def _summed(xp: Array, keys: Array, weights: Array) -> tuple[Array, Array]:

@@ -4,8 +4,6 @@ Such a row hardly counts in a residual, yet its error is divided by the root of 
 given the value that the eigenvalue equation has for it, from the mean of its neighbours' values.
 """
 
-from operator import or_
-
 import numpy as np
 
 from distgpu.backend.arrays import to_host
@@ -32,7 +30,7 @@ def mend(
     xp, values, residuals = tiles.backend.xp, to_host(eigen.values), to_host(eigen.residuals).copy()
     count, masses = int((values < HIGHEST_VALUE).sum()), masses[:, None]
     is_faint = masses < FAINT * highest
-    if not count or not tiles.peers.fold(lambda: bool(is_faint.any()), or_):
+    if not count or not tiles.any(is_faint):
         return residuals
     padding, usual = (0, -count % COLUMN_STEP), highest**-0.5 * tiles.total**-0.5
     x, values = xp.pad(vectors[:, :count], ((0, 0), padding)), np.pad(values[:count], padding)

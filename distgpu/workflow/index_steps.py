@@ -66,7 +66,7 @@ class _Filling(Operation):
         index = self._as_if_filled(given := stand_ins(arguments))
         _given_ids(given)
         require_width(arguments, "queries", index.n_features_in_)
-        index.wish(1, arguments["n_probes"])
+        index.search_options(1, arguments["n_probes"])
         if arguments["faiss"] is None and arguments["n_probes"] is not None:
             raise ValueError("n_probes is for the file that faiss names, which is not given.")
         if arguments["parquet"]:
@@ -169,7 +169,7 @@ class _Query(Operation):
         model, probes = arguments["model"], arguments["n_probes"]
         has_several = self.method == "evaluate" and isinstance(probes, list)
         for n_probes in probes if has_several else [probes]:
-            model.stand_in.wish(arguments["k"], n_probes, arguments["refine"])
+            model.stand_in.search_options(arguments["k"], n_probes, arguments["refine"])
         if isinstance(model, EarlierModel) and not arguments["source"]:
             arguments["source"] = _added_rows(model.arguments)
         return arguments

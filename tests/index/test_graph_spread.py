@@ -60,8 +60,8 @@ def test_the_least_limit_gives_the_same(backend, monkeypatch, metric):
         assert plans(X, GraphIndex(8))[0].tier is not Tier.DEVICE
         index = grown(X, metric)
     # A search has a least limit of its own, which may be the larger.
-    network, wish = index._contents, index.wish(5, 8)._replace(allow=IDS)
-    job = searching_job(as_input(X, "X"), network._order(), [], len(QUERIES), wish)
+    network, options = index._contents, index.search_options(5, 8)._replace(allow=IDS)
+    job = searching_job(as_input(X, "X"), network._spec(), [], len(QUERIES), options)
     with limited(max(plan.least_bytes for _, plan in preview(job).values()) + 100_000):
         assert all(plan.tier is not Tier.DEVICE for _, plan in preview(job).values())
         assert_same_arrays(outcome(index), expected)
@@ -80,7 +80,7 @@ def test_a_failed_build_resumes_from_its_checkpoint(backend, monkeypatch, tmp_pa
     expected, events = arrays_of(GraphIndex(8).fit(X)), Events()
     index = GraphIndex(8, checkpoint=tmp_path)
     with monkeypatch.context() as patch, dask.config.set({"distgpu.snapshot-share": 1e12}):
-        patch.setattr("distgpu.index.graph.build.Ties", None)
+        patch.setattr("distgpu.index.graph.build.Linker", None)
         with pytest.raises(TypeError):
             index.fit(X)
     monkeypatch.setattr("distgpu.neighbors.build.descend", None)

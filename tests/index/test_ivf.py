@@ -234,7 +234,7 @@ def test_batches_are_kept_only_for_refining_and_while_there_is_room(monkeypatch)
 
 def test_asking_for_more_than_there_is_makes_no_smaller_batches():
     index = small_pq().fit(X[:100])
-    all_there_is, more = index.wish(5, 12, 20), index.wish(5, 10**12, 10**12)
+    all_there_is, more = index.search_options(5, 12, 20), index.search_options(5, 10**12, 10**12)
     assert batch_length(index._contents, more) == batch_length(index._contents, all_there_is)
 
 

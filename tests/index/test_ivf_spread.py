@@ -60,11 +60,11 @@ def test_a_cluster_builds_and_searches_the_same_index(client, kind, tmp_path):
     out = tmp_path / "index" if kind == "codes" else None
     with listening((events := Events()).append):
         spread = MAKERS[kind]().fit(rows, store(tmp_path / "ids", IDS), out=out)
-        wish = {"k": 30, "n_probes": 5, "refine": 2, "allow": IDS[::2]}
-        found = spread.search(QUERIES, **wish)
+        options = {"k": 30, "n_probes": 5, "refine": 2, "allow": IDS[::2]}
+        found = spread.search(QUERIES, **options)
     assert set(events.worker_counts) == {3} and len(events.worker_counts) == 3 + (kind != "rows")
     assert_same_index(spread, alone)
-    assert_same_arrays(found, alone.search(QUERIES, **wish))
+    assert_same_arrays(found, alone.search(QUERIES, **options))
     assert spread.add(X[:50]).evaluate(n_probes=2) == alone.add(X[:50]).evaluate(n_probes=2)
 
 

@@ -19,7 +19,7 @@ X = structured(4000)
 
 @pytest.fixture
 def cheap_cells(monkeypatch):
-    monkeypatch.setattr("distgpu.neighbors.ladder.EXACT_SHARE", 1)
+    monkeypatch.setattr("distgpu.neighbors.cell_search.EXACT_SHARE", 1)
     for name in "CPU", "GPU":
         monkeypatch.setattr(costs, name, getattr(costs, name)._replace(start=0, column=0, entry=0))
 

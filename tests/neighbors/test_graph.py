@@ -118,7 +118,7 @@ def test_noise_finishes_the_exact_way(backend):
 
 
 def test_an_exact_finish_that_costs_too_much_is_refused(backend, monkeypatch, tmp_path):
-    monkeypatch.setattr("distgpu.neighbors.ladder.MOST_PLANS", 0)
+    monkeypatch.setattr("distgpu.neighbors.cell_search.MOST_PLANS", 0)
     noise = gaussian(DESCENT_ROWS, 128)
     with pytest.raises(ValueError, match=r"recall reached is 0\.\d+, and 0\.99 .* pass recall=1"):
         knn_graph(noise, 10, method="nn_descent", out=tmp_path / "graph")

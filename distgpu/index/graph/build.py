@@ -1,4 +1,8 @@
-"""Build a graph index, or link new rows into one. All the workers run it together."""
+"""Build a graph index, or link new rows into one. All the workers run it together.
+
+On each level, the members find their nearest ones, link to some of those, and promote a few of
+themselves to the next level. Copies of a row are left out until the end.
+"""
 
 import numpy as np
 
@@ -7,13 +11,13 @@ from distgpu.backend.selection import Neighbours
 from distgpu.index.graph.candidates import Candidates
 from distgpu.index.graph.copies import Copies
 from distgpu.index.graph.layers import FOLD, Layers, Summit
-from distgpu.index.graph.linking import Ties, joined
+from distgpu.index.graph.linking import Linker, joined
 from distgpu.index.graph.promotion import promote
 from distgpu.index.graph.space import ENTRY_BYTES, Space
-from distgpu.index.graph.subset import CHOOSING_BYTES, Subset
 from distgpu.index.graph.walking import Walker
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.shelves import Shelf
+from distgpu.runtime.subset import CHOOSING_BYTES, Subset
 
 FIRST_THINNING, THINNING = 16, 4
 """Level 1 has one in so many rows, and each later level one in so many of the last. With small
@@ -46,22 +50,16 @@ def _link_base(
     if n_old:
         _meet_old_rows(space, walker_for(space, layers, summit), candidates, copies)
     report(Advanced("linking"))
-    ties = Ties(space, candidates, n_old)
+    linker = Linker(space, candidates, n_old)
     for _, rows, near in candidates.batches():
-        layers.links.write(rows, ties.links_of(rows, near))
-    ties.relink_old(layers.links)
+        layers.links.write(rows, linker.links_of(rows, near))
+    linker.relink_old(layers.links)
 
     for own in space.shelves.batches(CHOOSING_BYTES):
         layers.levels.write(own, layers.levels.read(own).clip(0, 1))
     wanted = (space.table.n_rows - copies.count) // FIRST_THINNING
-    promote(
-        space,
-        candidates,
-        layers.levels,
-        1,
-        wanted - _on_level(space, layers.levels, 1).count,
-        n_old,
-    )
+    missing = wanted - _on_level(space, layers.levels, 1).count
+    promote(space, candidates, layers.levels, 1, missing, n_old)
 
 
 def walker_for(space: Space, layers: Layers, summit: Summit) -> Walker:
@@ -93,13 +91,13 @@ def _link_upper(space: Space, levels: Shelf, seed: int) -> list[tuple[Subset, Sh
     linked: list[tuple[Subset, Shelf]] = []
     while (members := _on_level(space, levels, len(linked) + 1)).count:
         candidates = Candidates(space, members, seed, is_resumable=False)
-        ties, links = Ties(space, candidates), members.shelves.new((space.degree,), np.int32)
+        linker, links = Linker(space, candidates), members.shelves.new((space.degree,), np.int32)
         for own, rows, near in candidates.batches():
-            links.write(own, ties.links_of(rows, near))
+            links.write(own, linker.links_of(rows, near))
         linked.append((members, links))
         if members.count > space.degree:
             promote(space, candidates, levels, len(linked) + 1, members.count // THINNING)
-        del candidates, ties
+        del candidates, linker
     return linked
 
 
@@ -110,10 +108,8 @@ def _store_upper(space: Space, layers: Layers, linked: list[tuple[Subset, Shelf]
     layers.find_places(space.table)
     for level, (members, links) in enumerate(linked, 1):
         for own in members.shelves.batches(2 * ENTRY_BYTES * FOLD * folded):
-            rows, lists = (
-                members.numbers.read(own),
-                xp.full((len(own), FOLD * folded), -1, np.int32),
-            )
+            rows = members.numbers.read(own)
+            lists = xp.full((len(own), FOLD * folded), -1, np.int32)
             lists[:, : space.degree] = links.read(own)
             cells = layers.cells_of(space.backend, layers.places.read(rows), level)
             space.shelves.put(cells, (layers.upper, lists.reshape(-1, folded)))

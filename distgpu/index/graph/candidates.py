@@ -8,13 +8,13 @@ from distgpu.backend.lists import EMPTY
 from distgpu.backend.metrics import Distance, Metric
 from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
-from distgpu.index.graph.space import ENTRY_BYTES, Space, listed
-from distgpu.index.graph.subset import Subset
+from distgpu.index.graph.space import ENTRY_BYTES, Space
 from distgpu.neighbors.book import Book, Goal
 from distgpu.neighbors.build import Builder
+from distgpu.neighbors.cell_search import Progress, RecallError
 from distgpu.neighbors.costs import PADDING
 from distgpu.neighbors.descent import SAMPLED
-from distgpu.neighbors.ladder import Progress, RecallError
+from distgpu.runtime.subset import Subset
 
 RECALL = 0.95
 EXACT_TERMS = 1e12
@@ -37,7 +37,7 @@ class Batch(NamedTuple):
 
 
 class Candidates:
-    """Their ids are rows of the job. All the workers call it together."""
+    """Each member's nearest members, by their rows in the job. All the workers call it together."""
 
     def __init__(self, space: Space, subset: Subset, seed: int, is_resumable: bool) -> None:
         goal = goal_for((subset.count, space.table.width), space.metric, space.degree, seed)
@@ -51,16 +51,15 @@ class Candidates:
         """With room beside them for each row's links, both ways."""
         book, entries = self.book, self.book.length + 2 * self._space.degree
         for own in book.shelves.batches(ENTRY_BYTES * entries):
-            near = listed(self._space.xp, book.costs.read(own), book.entries.read(own))
-            yield Batch(own, self.subset.numbers.read(own), near)
+            yield Batch(own, self.subset.numbers.read(own), book.read(own))
 
     def _find(self, is_resumable: bool) -> None:
-        builder, lists = Builder(self.book), (self.book.costs, self.book.entries)
-        start, step = builder.ladder.first_state, partial(_step, builder)
+        builder = Builder(self.book)
+        step = partial(_step, builder)
         if is_resumable:
-            self._space.table.iterate(Progress, start, step, shelves=lists)
+            builder.search.run(step)
             return
-        state = start()
+        state = builder.search.first_state()
         while not state.done:
             state = step(state)
 

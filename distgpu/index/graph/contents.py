@@ -1,5 +1,6 @@
 """The contents of a graph index: its rows, their links on each level, and their ids."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,11 +16,11 @@ from distgpu.backend.protocol import Array, Backend, NonFiniteError
 from distgpu.backend.select import backend_holding
 from distgpu.formats.faiss_file import Workshop
 from distgpu.formats.saved import SavedResult
-from distgpu.index.contents import Found, Original, Wish
+from distgpu.index.contents import Found, Original, SearchOptions
 from distgpu.index.graph import jobs
 from distgpu.index.graph.export import as_faiss
 from distgpu.index.graph.layers import Layers, Summit, places_of, row_types
-from distgpu.index.graph.search import Seeker, seeking_bytes
+from distgpu.index.graph.search import Searcher, search_bytes
 from distgpu.index.graph.space import prepared_bytes
 from distgpu.index.graph.walking import Walker
 from distgpu.runtime.block import Block
@@ -94,17 +95,17 @@ class Network:
         )
         whole = _appended(self._input("vectors"), rows, dtype) if self.n_rows else rows
         companions = self._layers() + self._all_ids(ids, rows.shape[0])
-        order = self._order()._replace(has_ids=ids is not None or "ids" in self.arrays)
+        spec = self._spec()._replace(has_ids=ids is not None or "ids" in self.arrays)
         # Rows that were joined in memory are a copy already.
         with_rows = whole is rows or whole.home is Home.LAZY or saving is not None
-        job = jobs.building_job(whole, order, companions, with_rows)
-        names, grown = list(jobs.result_types(whole, order, with_rows)), replace(self, dtype=dtype)
+        job = jobs.building_job(whole, spec, companions, with_rows)
+        names, grown = list(jobs.result_types(whole, spec, with_rows)), replace(self, dtype=dtype)
         output = saving and Output(*saving, names, grown._values, form=lambda stored: stored)
         parameters = self.design._asdict() | {"metric": self.metric.name, "earlier": self.n_rows}
         summit, arrays = run_shelved(
             job,
             jobs.build_index,
-            order,
+            spec,
             with_rows,
             checkpoint=checkpoint_for(checkpoint, job, parameters),
             output=output,
@@ -121,23 +122,23 @@ class Network:
         (old,) = self._ids() or [Input("ids", np.arange(self.n_rows), Home.HOST)]
         return [_appended(old, ids, np.dtype(np.int64))]
 
-    def searcher(self, wish: Wish) -> Callable[[Array], Found]:
-        n_probes = min(wish.n_probes, self.most_probes)
-        return partial(self._search, wish._replace(n_probes=n_probes, source=None))
+    def searcher(self, options: SearchOptions) -> Callable[[Array], Found]:
+        n_probes = min(options.n_probes, self.most_probes)
+        return partial(self._search, options._replace(n_probes=n_probes, source=None))
 
-    def _search(self, wish: Wish, queries: Array) -> Found:
+    def _search(self, options: SearchOptions, queries: Array) -> Found:
         if on_gpu(queries) and backend_holding(queries).find_non_finite(queries) is not None:
             raise NonFiniteError
         if resident := self._here():
             walker, ids = resident
             shape = len(queries), self.width, self.precision.dtype.itemsize, self.design.degree
-            each = seeking_bytes(*shape, wish, bool(walker.whole))[1]
-            scanned = 0 if wish.allow is None else len(wish.allow) * self.width * 16
+            each = search_bytes(*shape, options, bool(walker.whole))[1]
+            scanned = 0 if options.allow is None else len(options.allow) * self.width * 16
             room = scratch_room(walker.backend, len(queries) * each + scanned)
-            return Seeker(replace(walker, room=room), ids, wish)(queries)
-        order, companions = self._order(), self._layers() + self._ids()
-        job = jobs.searching_job(self._input("vectors"), order, companions, len(queries), wish)
-        return run(job, jobs.search_index, order, to_host(queries), wish)[0]
+            return Searcher(replace(walker, room=room), ids, options)(queries)
+        spec, companions = self._spec(), self._layers() + self._ids()
+        job = jobs.searching_job(self._input("vectors"), spec, companions, len(queries), options)
+        return run(job, jobs.search_index, spec, to_host(queries), options)[0]
 
     def _here(self) -> tuple[Walker, Shelf | None] | None:
         """On this process's device, where it then stays, unless it has to go on shelves."""
@@ -147,7 +148,7 @@ class Network:
         if backend not in self._resident:
             searching = Searching(self.width, self.dtype, self.metric, self.precision, 1)
             added = self.n_rows * prepared_bytes(backend, searching)
-            size = sum(np.prod(a.shape) * a.dtype.itemsize for a in self.arrays.values())
+            size = sum(math.prod(a.shape) * a.dtype.itemsize for a in self.arrays.values())
             if may_stay(backend, home, size + added):
                 self._resident[backend] = self._on(backend, may_stay(backend, Home.LAZY, added))
         return self._resident.get(backend)
@@ -162,7 +163,7 @@ class Network:
         ids = next((shelved(given.on(backend)) for given in self._ids()), None)
         return Walker(*fixed, whole, room=0), ids
 
-    def is_exact(self, wish: Wish) -> bool:
+    def is_exact(self, options: SearchOptions) -> bool:
         return True
 
     def efforts(self, k: int) -> list[int]:
@@ -189,8 +190,8 @@ class Network:
         shape = {"width": self.width, "dtype": self.dtype.name}
         return shape | {"entry": summit.entry, "top_level": summit.top}
 
-    def _order(self) -> jobs.Order:
-        return jobs.Order(self.design, self.n_rows, self.summit, "ids" in self.arrays)
+    def _spec(self) -> jobs.Spec:
+        return jobs.Spec(self.design, self.n_rows, self.summit, "ids" in self.arrays)
 
     def _input(self, name: str) -> Input:
         return as_input(self.arrays[name], name, self.arrays[name].ndim)

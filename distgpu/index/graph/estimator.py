@@ -7,7 +7,7 @@ from distgpu.backend.metrics import METRICS
 from distgpu.checks import Seed, require_integer
 from distgpu.index.base import Index
 from distgpu.index.graph.contents import Network, require_few_enough
-from distgpu.index.graph.jobs import Design, Order, building_job
+from distgpu.index.graph.jobs import Design, Spec, building_job
 from distgpu.index.graph.layers import Summit
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job
@@ -63,8 +63,8 @@ class GraphIndex(Index):
         self.checkpoint = checkpoint
 
     def jobs_for_fit(self, X: Any) -> list[Job]:
-        order = Order(_design(self.get_params() | {"random_state": 0}), 0, Summit(), has_ids=False)
-        return [building_job(as_input(X, "X"), order, [], with_rows=True)]
+        spec = Spec(_design(self.get_params() | {"random_state": 0}), 0, Summit(), has_ids=False)
+        return [building_job(as_input(X, "X"), spec, [], with_rows=True)]
 
     def _check(self, shape: tuple[int, ...] | None) -> None:
         require_integer("degree", self.degree, *DEGREES)

@@ -6,8 +6,8 @@ import numpy as np
 
 from distgpu.backend.links import Links
 from distgpu.backend.protocol import Array, Backend
-from distgpu.index.graph.subset import CHOOSING_BYTES
 from distgpu.runtime.shelves import Shelf
+from distgpu.runtime.subset import CHOOSING_BYTES
 from distgpu.runtime.table import Table
 
 FOLD = 8

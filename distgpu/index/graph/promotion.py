@@ -15,8 +15,8 @@ from distgpu.backend.protocol import DIGEST_FACTORS, Array
 from distgpu.backend.selection import Neighbours
 from distgpu.index.graph.candidates import Candidates
 from distgpu.index.graph.space import Space
-from distgpu.index.graph.subset import CHOOSING_BYTES, Subset
 from distgpu.runtime.shelves import Shelf
+from distgpu.runtime.subset import CHOOSING_BYTES, Subset
 
 RANKS = 4
 """The purpose of a random number."""

@@ -7,39 +7,38 @@ from operator import add
 
 import numpy as np
 
-from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
 from distgpu.distances.neighbours import Search, merged
-from distgpu.index.contents import Found, Wish
+from distgpu.index.contents import NOBODY, Found, SearchOptions
 from distgpu.index.graph.walking import Walker, walking_bytes
+from distgpu.index.ids import is_among
 from distgpu.neighbors.book import searching_bytes
+from distgpu.neighbors.lists import best_of_workers
 from distgpu.runtime.shelves import Shelf, runs
 
 WIDEST_FILTERED = 1024
 """Rather than widen a beam beyond this, all the allowed rows are searched exactly."""
 ALLOWING_BYTES, FOUND_BYTES = 64, 48
 """For each row while its id is looked for among the allowed, and for each result."""
-NOBODY = np.iinfo(np.int64).max
-"""It sorts after every row, even one at an infinite cost."""
 
 
-def seeking_bytes(
-    count: int, width: int, size: int, degree: int, wish: Wish, is_whole: bool
+def search_bytes(
+    count: int, width: int, size: int, degree: int, options: SearchOptions, is_whole: bool
 ) -> tuple[int, int]:
     """What a search for so many queries holds throughout, and the most that one of them adds."""
-    held = count * (width * size + FOUND_BYTES * wish.k)
-    beam = max(wish.k, wish.n_probes if wish.allow is None else WIDEST_FILTERED)
+    held = count * (width * size + FOUND_BYTES * options.k)
+    beam = max(options.k, options.n_probes if options.allow is None else WIDEST_FILTERED)
     each = walking_bytes(width, size, degree, beam, is_whole)
-    return held + (0 if wish.allow is None else wish.allow.nbytes), each
+    return held + (0 if options.allow is None else options.allow.nbytes), each
 
 
-class Seeker:
+class Searcher:
     """All the workers call it together, with the same queries, and get the same results."""
 
-    def __init__(self, walker: Walker, ids: Shelf | None, wish: Wish) -> None:
-        self._walker, self._ids, self._wish, self._xp = walker, ids, wish, walker.backend.xp
-        self._allow = None if wish.allow is None else walker.backend.asarray(wish.allow)
+    def __init__(self, walker: Walker, ids: Shelf | None, options: SearchOptions) -> None:
+        self._walker, self._ids, self._wish, self._xp = walker, ids, options, walker.backend.xp
+        self._allow = None if options.allow is None else walker.backend.asarray(options.allow)
         self._n_rows = int(walker.rows.edges[-1])
 
     def __call__(self, queries: Array) -> Found:
@@ -74,7 +73,7 @@ class Seeker:
         if not self._probes:
             return self._exact(queries)
         costs, rows = self._walker.walk(queries, self._probes, self._probes)
-        is_allowed = (rows >= 0) & self._is_allowed(self._ids_of(rows))
+        is_allowed = (rows >= 0) & is_among(self._xp, self._ids_of(rows), self._allow)
         best = self._best(Neighbours(costs, self._xp.where(is_allowed, rows, -1)))
         if len(short := self._xp.flatnonzero(best.ids[:, -1] < 0)):
             best.put(short, self._exact(queries[short]))
@@ -93,13 +92,7 @@ class Seeker:
                 best = self._best(best, Neighbours(costs, rows[places]))
         if walker.peers.size == 1:
             return best
-
-        def joined(*parts: list[np.ndarray]) -> list[np.ndarray]:
-            return list(
-                map(to_host, self._best(*(Neighbours(*map(backend.asarray, p)) for p in parts)))
-            )
-
-        whole = walker.peers.fold(lambda: list(map(to_host, best)), joined)
+        whole = best_of_workers(backend, walker.peers, best, self._best)
         return Neighbours(*(backend.asarray(array).copy() for array in whole))
 
     def _best(self, *parts: Neighbours) -> Neighbours:
@@ -115,13 +108,7 @@ class Seeker:
         """This worker's, in runs."""
         for own in runs(self._walker.rows.own, max(1, self._walker.room // ALLOWING_BYTES)):
             rows = self._xp.arange(own.start, own.stop)
-            yield rows[self._is_allowed(self._ids.read(own) if self._ids else rows)]
-
-    def _is_allowed(self, ids: Array) -> Array:
-        assert self._allow is not None
-        if not len(self._allow):
-            return self._xp.zeros(ids.shape, bool)
-        return self._allow[self._xp.searchsorted(self._allow[:-1], ids)] == ids
+            yield rows[is_among(self._xp, self._ids.read(own) if self._ids else rows, self._allow)]
 
     def _ids_of(self, rows: Array) -> Array:
         if self._ids is None:

@@ -1,18 +1,16 @@
 """A job's rows under their metric, for measuring lists of them wherever they are."""
 
 from collections.abc import Iterator
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
 from distgpu.backend.footprint import Searching
-from distgpu.backend.lists import EMPTY
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Array, Backend, Rows
 from distgpu.backend.selection import Neighbours
 from distgpu.neighbors.book import searching_bytes
-from distgpu.neighbors.descent import with_few_members
+from distgpu.neighbors.lists import pair_costs, with_few_members
 from distgpu.runtime.shelves import Shelf
 from distgpu.runtime.table import Table
 
@@ -24,20 +22,6 @@ def prepared_bytes(backend: Backend, searching: Searching) -> int:
     """What `prepare` adds to each row."""
     units = 2 * searching.precision.dtype.itemsize * searching.metric.unit_rows
     return backend.footprint(searching._replace(method="within room")).prepared + units
-
-
-def listed(xp: ModuleType, costs: Array, entries: Array) -> Neighbours:
-    """From `Lists`. A short one ends in -1."""
-    return Neighbours(costs, xp.where(entries == EMPTY, -1, entries >> 1))
-
-
-def pair_costs(
-    backend: Backend, metric: Metric, x: Rows, x_ids: Array, y: Rows, y_ids: Array
-) -> Array:
-    if not len(x_ids):
-        return backend.xp.empty(0, x.precision.dtype)
-    distances = backend.pair_distances(x, y, y_ids, metric, x_ids)
-    return backend.xp.fmin(-distances, np.inf) if metric.product else distances
 
 
 class _Group(NamedTuple):

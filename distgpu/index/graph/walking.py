@@ -13,8 +13,9 @@ from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, Backend, Rows, pulse
 from distgpu.backend.selection import Neighbours
 from distgpu.index.graph.layers import FOLD, Layers, Summit
-from distgpu.index.graph.space import ENTRY_BYTES, listed, pair_costs
+from distgpu.index.graph.space import ENTRY_BYTES
 from distgpu.neighbors.book import searching_bytes
+from distgpu.neighbors.lists import listed, pair_costs
 from distgpu.runtime.peers import Peers
 from distgpu.runtime.shelves import Shelf, runs
 

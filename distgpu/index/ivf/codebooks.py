@@ -19,10 +19,10 @@ OVERSHOOT = 0.8
 STRETCH_ROWS, MOST_STRETCH = 1024, 1.5
 
 
-class Fitted(NamedTuple):
+class Coded(NamedTuple):
     words: Array
     codes: Array
-    """The rows of which each word is the mean."""
+    """Each row's word in each subspace. A word is the mean of the rows that have it."""
 
 
 class Subspaces:
@@ -42,7 +42,7 @@ class Subspaces:
         self._grid = Grid.covering(largest, finest, self._precision).on(backend)
         self._scale = scale_to(LARGEST_WORD, largest.max(), self._precision)
 
-    def improved(self, words: Array, rounds: int, random: np.random.Generator) -> Fitted:
+    def improved(self, words: Array, rounds: int, random: np.random.Generator) -> Coded:
         """Lloyd's rounds, with exact sums. Words that are infinite have not been started."""
         backend, xp, (n_rows, count, depth) = self._backend, self._backend.xp, self._parts.shape
         n_words, total = len(words), len(words) * count
@@ -60,12 +60,11 @@ class Subspaces:
             means, is_unused = means.reshape(count, n_words, depth), sizes.reshape(count, -1) == 0
             is_seeding = left and is_unused.any()
             if is_seeding:
-                means = xp.where(
-                    is_unused[..., None], self._seeds(is_unused, errors, random), means
-                )
+                seeds = self._seeds(is_unused, errors, random)
+                means = xp.where(is_unused[..., None], seeds, means)
             means = means.swapaxes(0, 1).reshape(n_words, -1).take(self._slots, axis=1)
             words = means + (means - words) * OVERSHOOT if left and not is_seeding else means
-        return Fitted(words, codes)
+        return Coded(words, codes)
 
     def _seeds(self, is_unused: Array, errors: Array, random: np.random.Generator) -> Array:
         """For the first few unused words, rows that are drawn much as in k-means++."""
@@ -81,7 +80,7 @@ class Subspaces:
 
 def fit_codebooks(
     backend: Backend, residuals: Array, subspaces: int, bits: int, random: np.random.Generator
-) -> Fitted:
+) -> Coded:
     words = backend.xp.full((1 << bits, residuals.shape[1]), np.inf, residuals.dtype)
     words[0] = 0
     step = max(1, min(SEEDING_SHARE, len(residuals) // (16 * len(words))))
@@ -91,22 +90,22 @@ def fit_codebooks(
     return Subspaces(backend, residuals, subspaces).improved(words, ROUNDS, random)
 
 
-def decoded(backend: Backend, fitted: Fitted) -> Array:
-    (_, width), subspaces = fitted.words.shape, fitted.codes.shape[1]
+def decoded(backend: Backend, coded: Coded) -> Array:
+    (_, width), subspaces = coded.words.shape, coded.codes.shape[1]
     owners = backend.xp.asarray(np.nonzero(subspace_columns(width, subspaces) >= 0)[0])
-    return backend.xp.take_along_axis(fitted.words, fitted.codes[:, owners], 0)
+    return backend.xp.take_along_axis(coded.words, coded.codes[:, owners], 0)
 
 
-def stretched_words(backend: Backend, residuals: Array, fitted: Fitted) -> np.ndarray:
+def stretched_words(backend: Backend, residuals: Array, coded: Coded) -> np.ndarray:
     """On the host, and scaled so that a typical residual keeps its length when it is coded.
 
     Means are shorter than their rows, which makes all the rows of a near list look nearer.
     """
     step, precision = -(-len(residuals) // STRETCH_ROWS), precision_for(residuals.dtype)
-    sides = residuals[::step], decoded(backend, fitted._replace(codes=fitted.codes[::step]))
+    sides = residuals[::step], decoded(backend, coded._replace(codes=coded.codes[::step]))
     both = Rows(backend.xp.concatenate(sides), precision)
     origin = Rows(backend.xp.zeros_like(both.values[:1]), precision)
-    true, coded = to_host(backend.matrix(both, origin, EUCLIDEAN)).reshape(2, -1)
-    ratios = true[coded > 0] / coded[coded > 0]
+    true, lengths = to_host(backend.matrix(both, origin, EUCLIDEAN)).reshape(2, -1)
+    ratios = true[lengths > 0] / lengths[lengths > 0]
     stretch = np.clip(np.median(ratios), 1, MOST_STRETCH) if len(ratios) else 1
-    return to_host(fitted.words) * float(stretch)
+    return to_host(coded.words) * float(stretch)

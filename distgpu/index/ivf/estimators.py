@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 MOST_LISTS, MOST_SUBSPACES, MOST_ROTATED = 1 << 20, 1 << 14, 1 << 13
 MOST_UNGROUPED, LISTS_A_GROUP = 1 << 15, 1 << 11
-"""Past the one, k-means in groups saves more than its many small fits cost."""
+"""With more lists than the first, k-means in groups saves more than its many small fits cost."""
 USUAL_FRACTION, USUAL_ROWS_A_LIST, LEAST_ROWS_A_LIST = 0.1, (64, 256), 8
 """With fewer than the least, a sampled row is much nearer to its centre than other rows are."""
 ROWS_A_WORD, RESIDUAL_VALUES = (32, 256), 1 << 25
@@ -102,7 +102,7 @@ class _Inverted(Index):
         return design
 
     def _design(self, shape: tuple[int, ...], seed: int) -> tuple[Design, int]:
-        """With it comes the size of the sample."""
+        """What to train on rows of this shape, and how many of them to sample."""
         n_rows, (fewest, most) = shape[0], USUAL_ROWS_A_LIST
         n_lists = int(
             self.n_lists or max(1, min(2 * math.isqrt(n_rows), n_rows // fewest, MOST_LISTS))
@@ -122,7 +122,7 @@ class _Inverted(Index):
         return training_job(sample, design, copied_bytes(rows, size))
 
     def _untrained(self, rows: Input, design: Design) -> Quantizer:
-        """Of the shapes that training would give, in zeros that take no memory."""
+        """A quantizer of the shapes that training would give, for a memory plan."""
         width, real = rows.shape[1], precision_for(rows.dtype).dtype
         centres = placeholder((design.n_lists, width), real)
         words = placeholder((1 << design.bits, width), real) if design.subspaces else None
@@ -268,7 +268,7 @@ class IVFPQ(_Inverted):
     def rotation_(self) -> np.ndarray | None:
         return self._lists().quantizer.rotation
 
-    def _spare_sources(self, out: Path, contents: Contents | None, rows: Input | None) -> None:
+    def _protect_sources(self, out: Path, contents: Contents | None, rows: Input | None) -> None:
         if out is not None:
             earlier = contents.sources if isinstance(contents, Lists) else ()
             places = [*(source.whereabouts for source in earlier), rows and whereabouts_of(rows)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from distgpu.backend.protocol import Array
 from distgpu.index.ivf.quantizer import Quantizer
-from distgpu.index.ivf.sources import digests_of, no_digests
+from distgpu.index.ivf.sources import add_digests, no_digests
 from distgpu.runtime.block import Block
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.shelves import SORTING_BYTES, RowResults
@@ -51,11 +51,10 @@ def fill_lists(
 
     def shelve(block: Block) -> None:
         own = range(block.start, block.start + len(block))
-        for shelf, values in zip(
-            (labels, codes), (remembered or encode)(block, xp.zeros(1)), strict=True
-        ):
-            shelf.write(own, values)
-        digests_of(block, digests)
+        found, entries = (remembered or encode)(block, xp.zeros(1))
+        labels.write(own, found)
+        codes.write(own, entries)
+        add_digests(block, digests)
         report(Advanced("encoding", own.stop - shelves.own.start, len(shelves.own)))
 
     table.fold(shelve, lambda *_: None)

@@ -16,15 +16,16 @@ from distgpu.backend.protocol import Array
 from distgpu.backend.select import backend_holding
 from distgpu.formats.faiss_file import Workshop
 from distgpu.formats.location import Location
-from distgpu.index.contents import Found, Original, Wish
+from distgpu.index.contents import Found, Original, SearchOptions
 from distgpu.index.ivf import sources as recorded
 from distgpu.index.ivf.entries import ENTRY_NAMES, Entries, merged_runs, total_sizes
 from distgpu.index.ivf.export import as_faiss
 from distgpu.index.ivf.filling import Filled, fill_lists
 from distgpu.index.ivf.jobs import filling_job
 from distgpu.index.ivf.quantizer import Quantizer
+from distgpu.index.ivf.refining import refined, verified
 from distgpu.index.ivf.scanning import Piece
-from distgpu.index.ivf.search import refined, search
+from distgpu.index.ivf.search import search
 from distgpu.index.ivf.sources import Source
 from distgpu.index.ivf.storing import entry_arrays, model_arrays, read_lists, values_of
 from distgpu.runtime.checkpoint import folder_beside
@@ -88,12 +89,8 @@ class Lists:
         self, rows: Input, ids: Input | None, folder: Path, saving: Saving | None
     ) -> "Lists":
         quantizer, job = self.quantizer, filling_job(self.quantizer, rows, ids)
-        parameters = {
-            "fills": self.metric.name,
-            "subspaces": quantizer.subspaces,
-            **quantizer.arrays,
-        }
-        checkpoint = checkpoint_for(folder, job, parameters)
+        parameters = {"fills": self.metric.name, "subspaces": quantizer.subspaces}
+        checkpoint = checkpoint_for(folder, job, parameters | quantizer.arrays)
 
         def sources(filled: Filled) -> list[Source]:
             return [Source.of(rows, filled.digests)]
@@ -108,11 +105,9 @@ class Lists:
         call = fill_lists, quantizer, self.n_rows, checkpoint
         filled, arrays = run_shelved(job, *call, checkpoint=checkpoint, output=output)
         parts = *self.parts, Entries.of(arrays, filled.sizes)
-        given = *self.sources, *sources(filled)
-        is_needed = quantizer.words is not None
-        return Lists(
-            quantizer, parts, recorded.in_room(given) if is_needed else recorded.bare(given)
-        )
+        # Only codes need their rows again, to refine.
+        kept = recorded.without_rows if quantizer.words is None else recorded.within_memory
+        return Lists(quantizer, parts, kept((*self.sources, *sources(filled))))
 
     def _saved(self, saving: Saving) -> "Lists":
         return replace(self, parts=read_lists(saving.write(*self.stored()))[1])
@@ -122,26 +117,24 @@ class Lists:
         parts = list(self.parts)
         while len(parts) > 1 and 2 * parts[-1].count >= parts[-2].count:
             last = parts[-2:]
-            if (
-                any(part.home is Home.LAZY for part in last)
-                or sum(part.nbytes for part in last) > MERGED_BYTES
-            ):
+            is_stored = any(part.home is Home.LAZY for part in last)
+            if is_stored or sum(part.nbytes for part in last) > MERGED_BYTES:
                 break
             parts[-2:] = [merged_runs(backend_holding(last[0].ids), last)]
         return Lists(self.quantizer, tuple(parts), self.sources)
 
-    def searcher(self, wish: Wish) -> Callable[[Array], Found]:
-        if self.quantizer.words is None or wish.refine == 1:
-            return partial(self._search, wish)
-        sources = recorded.opened(self.sources, wish.source, self.width)
-        wider = wish._replace(k=min(wish.k * wish.refine, self.n_rows))
+    def searcher(self, options: SearchOptions) -> Callable[[Array], Found]:
+        if self.quantizer.words is None or options.refine == 1:
+            return partial(self._search, options)
+        sources = recorded.opened(self.sources, options.source, self.width)
+        wider = options._replace(k=min(options.k * options.refine, self.n_rows))
         return lambda queries: refined(
-            self.quantizer, sources, queries, self._search(wider, queries), wish.k
+            self.quantizer, sources, queries, self._search(wider, queries), options.k
         )
 
-    def _search(self, wish: Wish, queries: Array) -> Found:
+    def _search(self, options: SearchOptions, queries: Array) -> Found:
         pieces = {part: self._piece(part) for part in self.parts}
-        found = search(self.quantizer, pieces, queries, wish)
+        found = search(self.quantizer, pieces, queries, options)
         if not self.metric.unit_rows:
             return found
         backend = backend_holding(found.costs)
@@ -159,8 +152,8 @@ class Lists:
                 part.resident[backend] = Piece.of(coder, merged_runs(backend, [part]))
         return part.resident.get(backend)
 
-    def is_exact(self, wish: Wish) -> bool:
-        return self.quantizer.words is None or wish.refine > 1
+    def is_exact(self, options: SearchOptions) -> bool:
+        return self.quantizer.words is None or options.refine > 1
 
     def efforts(self, k: int) -> list[int]:
         most = min(self.most_probes, MOST_MEASURED_PROBES)
@@ -171,7 +164,7 @@ class Lists:
             return [Original(part.inputs[0], part.inputs[-1]) for part in self.parts]
         sources = recorded.opened(self.sources, source, self.width)
         firsts = accumulate((own.length for own in sources), initial=0)
-        checked = (recorded.unchanged(own, self.metric, self.precision) for own in sources)
+        checked = (verified(self.quantizer, own) for own in sources)
         return list(map(Original, checked, firsts))
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -180,7 +173,7 @@ class Lists:
 
     def portable(self) -> "Lists":
         parts = tuple(part.portable() for part in self.parts)
-        return Lists(self.quantizer, parts, recorded.bare(self.sources))
+        return Lists(self.quantizer, parts, recorded.without_rows(self.sources))
 
     def as_faiss(self, workshop: Workshop, n_probes: int, on_disk: bool | None) -> Any:
         return as_faiss(workshop, self.quantizer, self.parts, n_probes, on_disk)

@@ -134,10 +134,9 @@ class Coder(NamedTuple):
 
 def rotated(backend: Backend, values: Array, rotation: Array) -> Array:
     """Each row's products with the rotation's rows. Its bits depend on no other row."""
-    sides = (
-        backend.prepare(x, INNER_PRODUCT, precision_for(rotation.dtype)) for x in (values, rotation)
-    )
-    return backend.pairwise(next(sides), next(sides), INNER_PRODUCT, None)
+    precision = precision_for(rotation.dtype)
+    rows, axes = (backend.prepare(x, INNER_PRODUCT, precision) for x in (values, rotation))
+    return backend.pairwise(rows, axes, INNER_PRODUCT, None)
 
 
 def _packed(backend: Backend, codes: Array, books: Codebooks) -> Array:

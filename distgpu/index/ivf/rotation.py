@@ -8,7 +8,7 @@ from distgpu.backend.inverted import subspace_columns
 from distgpu.backend.metrics import SQEUCLIDEAN
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend, Rows
-from distgpu.index.ivf.codebooks import Fitted, Subspaces, decoded, fit_codebooks
+from distgpu.index.ivf.codebooks import Coded, Subspaces, decoded, fit_codebooks
 from distgpu.index.ivf.quantizer import rotated
 
 TURNS, ROUNDS_A_TURN = 12, 2
@@ -16,7 +16,7 @@ TURNS, ROUNDS_A_TURN = 12, 2
 
 def fit_rotation(
     backend: Backend, residuals: Array, subspaces: int, bits: int, random: np.random.Generator
-) -> tuple[Array, Fitted]:
+) -> tuple[Array, Coded]:
     """The rotation and its words, for residuals of a size near 1.
 
     It starts from the better of the given axes and the principal ones, and then fits each to the
@@ -27,21 +27,21 @@ def fit_rotation(
     def products_with(rows: Array) -> np.ndarray:
         return to_host(rotated(backend, rows.T.copy(), columns)).astype(float)
 
-    def start(axes: np.ndarray) -> tuple[float, Fitted]:
+    def start(axes: np.ndarray) -> tuple[float, Coded]:
         turned = rotated(backend, residuals, backend.asarray(axes.astype(real)))
-        fitted = fit_codebooks(backend, turned, subspaces, bits, random)
-        sides = (Rows(side, precision_for(real)) for side in (turned, decoded(backend, fitted)))
-        errors = backend.pair_distances(next(sides), next(sides), None, SQEUCLIDEAN)
-        return to_host(errors).sum(dtype=float), fitted
+        coded = fit_codebooks(backend, turned, subspaces, bits, random)
+        x, y = (Rows(side, precision_for(real)) for side in (turned, decoded(backend, coded)))
+        errors = backend.pair_distances(x, y, None, SQEUCLIDEAN)
+        return to_host(errors).sum(dtype=float), coded
 
     starts = np.eye(len(columns)), _dealt_axes(products_with(residuals), subspaces)
-    _, fitted = min(map(start, starts), key=lambda tried: tried[0])
+    _, coded = min(map(start, starts), key=lambda tried: tried[0])
     for _ in range(TURNS):
-        nearest = on_one_thread(_nearest_rotation, products_with(decoded(backend, fitted)))
+        nearest = on_one_thread(_nearest_rotation, products_with(decoded(backend, coded)))
         rotation = backend.asarray(nearest.astype(real))
         turned = Subspaces(backend, rotated(backend, residuals, rotation), subspaces)
-        fitted = turned.improved(fitted.words, ROUNDS_A_TURN, random)
-    return rotation, fitted
+        coded = turned.improved(coded.words, ROUNDS_A_TURN, random)
+    return rotation, coded
 
 
 def _nearest_rotation(matrix: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ Of equal ones, those in lower lists come first, and then the earlier rows. So th
 same however the entries are cut into pieces.
 """
 
-from collections.abc import Sequence
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ from distgpu.backend.protocol import Array, Backend, pulse
 from distgpu.backend.selection import Neighbours
 from distgpu.distances.copies import find_copies
 from distgpu.distances.neighbours import merged
-from distgpu.index.contents import Found
+from distgpu.index.contents import NOBODY, Found
+from distgpu.index.ids import is_among
 from distgpu.index.ivf.entries import Entries
 from distgpu.index.ivf.quantizer import Coder, Probed
 
@@ -25,7 +26,6 @@ SPARE, GROWTH = 16, 8
 SWOLLEN, LEAST_SWOLLEN = 2, 1024
 """In mean sizes and in entries: a list that balancing could not split, as of many equal rows."""
 ROW_BITS = 40
-NOBODY = np.iinfo(np.int64).max
 
 
 class Hits(NamedTuple):
@@ -46,7 +46,7 @@ class Hits(NamedTuple):
         return Found(self.costs, rows, self.ids)
 
 
-def best_hits(backend: Backend, k: int, parts: Sequence[Hits]) -> Hits:
+def best_hits(backend: Backend, k: int, *parts: Hits) -> Hits:
     xp = backend.xp
     costs, keys, ids = (
         xp.concatenate(list(map(backend.asarray, own)), axis=1) for own in zip(*parts, strict=True)
@@ -68,19 +68,14 @@ class Piece(NamedTuple):
     def of(cls, coder: Coder, entries: Entries) -> "Piece":
         (edges,), sizes = entries.edges(), entries.sizes[0, : len(coder.decoder.centres)]
         longest = np.sort(sizes)[::-1].cumsum()
-        return cls(
-            coder,
-            Inverted(coder.decoder, entries.codes, coder.backend.asarray(edges), longest),
-            entries,
-        )
+        lists = Inverted(coder.decoder, entries.codes, coder.backend.asarray(edges), longest)
+        return cls(coder, lists, entries)
 
     def allowing(self, ids: Array | None) -> "Piece":
-        """`ids` rise."""
+        """With only the entries that have these rising ids."""
         if ids is None:
             return self
-        xp, own = self.coder.backend.xp, self.entries.ids
-        places = xp.searchsorted(ids, own).clip(0, max(len(ids) - 1, 0))
-        allowed = ids[places] == own if len(ids) else xp.zeros(len(own), bool)
+        allowed = is_among(self.coder.backend.xp, self.entries.ids, ids)
         return self._replace(lists=self.lists._replace(allowed=allowed))
 
     def found(self, probed: Probed, k: int, room: int) -> Found:
@@ -95,15 +90,12 @@ class Piece(NamedTuple):
     def _found(self, best: Neighbours) -> Found:
         xp, entries, is_nobody = self.coder.backend.xp, self.entries, best.ids < 0
         ids = xp.where(is_nobody, -1, entries.ids.take(best.ids))
-        rows = (
-            ids
-            if entries.rows is entries.ids
-            else xp.where(is_nobody, -1, entries.rows.take(best.ids))
-        )
-        return Found(best.costs, rows, ids)
+        if entries.rows is entries.ids:
+            return Found(best.costs, ids, ids)
+        return Found(best.costs, xp.where(is_nobody, -1, entries.rows.take(best.ids)), ids)
 
     def _best(self, probed: Probed, k: int, room: int) -> Neighbours:
-        """By position."""
+        """Its ids are positions among the entries."""
         best = self._scanned(probed, k, k + k // 4 + SPARE, room)
         backend, blanks = self.coder.backend, self.entries.sizes[0, len(self.lists.longest) :].sum()
         if not blanks:
@@ -120,7 +112,7 @@ class Piece(NamedTuple):
         backend, (count, n_probes), parts = self.coder.backend, probed.lists.shape, []
         length = max(k, min(length, int(self.lists.longest[n_probes - 1]) + 1))
         step = max(1, room // self.lists.scanning_bytes(n_probes, length))
-        step = -(-count // -(-count // step))
+        step = math.ceil(count / math.ceil(count / step))  # equal batches
         for start in range(0, count, step):
             pulse.get()()
             own = probed if step == count else probed.take(slice(start, start + step))
@@ -128,9 +120,8 @@ class Piece(NamedTuple):
             if len(unproven):
                 again = backend.asarray(unproven)
                 rest = own.take(again)
-                best.put(
-                    again, self._without_copies(rest, k)._scanned(rest, k, length * GROWTH, room)
-                )
+                piece = self._without_copies(rest, k)
+                best.put(again, piece._scanned(rest, k, length * GROWTH, room))
             parts.append(best)
         return Neighbours.stacked(backend.xp, parts)
 

@@ -1,28 +1,20 @@
 """The rows that an index was given: where they are, and how to tell that they have not changed."""
 
 from collections.abc import Sequence
-from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distgpu.backend.arrays import to_host
-from distgpu.backend.metrics import Metric
-from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
 from distgpu.formats.location import Location
 from distgpu.index.contents import SourceError
 from distgpu.runtime.block import Block
 from distgpu.runtime.dataset import Dataset, reopen
-from distgpu.runtime.inputs import Home, Input, as_input, load
-from distgpu.runtime.job import Job, Work
-from distgpu.runtime.jobs import run
+from distgpu.runtime.inputs import Home, Input, as_input
 from distgpu.runtime.residence import room_beside
-from distgpu.runtime.table import Table
 
 RUN_VALUES = 1 << 20
 """Rows are hashed in runs of about so many values, so that a search need check only some."""
-PAIR_BYTES = 64
 _CURE = "Pass source=, with the rows of each add as they were."
 
 
@@ -49,16 +41,28 @@ class Source(NamedTuple):
         except (OSError, ValueError) as error:
             raise SourceError(f"This index's rows cannot be read: {error} {_CURE}") from None
 
+    def require_unchanged(self, runs: np.ndarray, digests: np.ndarray) -> None:
+        """`digests` are new ones, of which only those of `runs` count."""
+        if len(differing := runs[digests[runs] != self.digests[runs]]):
+            rows = self.opened()
+            step, place = run_rows(rows.shape[1]), rows.origin().dataset
+            first = int(differing[0]) * step
+            raise SourceError(
+                f"The source rows{f' in {place.locate(first)}' if place else ''} have changed "
+                f"since they were added, in value or type, among rows {first:,} to "
+                f"{min(first + step, self.length) - 1:,}. {_CURE} Or build the index again."
+            )
+
 
 def whereabouts_of(rows: Input) -> tuple[Any, int] | None:
     return rows.data.whereabouts() if isinstance(rows.data, Dataset) else None
 
 
-def bare(sources: Sequence[Source]) -> tuple[Source, ...]:
+def without_rows(sources: Sequence[Source]) -> tuple[Source, ...]:
     return tuple(source._replace(rows=None) for source in sources)
 
 
-def in_room(sources: Sequence[Source]) -> tuple[Source, ...]:
+def within_memory(sources: Sequence[Source]) -> tuple[Source, ...]:
     """Let go of arrays once they take more memory than is left, since batch may follow batch."""
     owners = [_owner(source.rows) for source in sources]
     held = list({id(own): own for own in owners if own is not None}.values())
@@ -77,7 +81,7 @@ def _owner(rows: Input | None) -> Array | None:
 
 
 def require_spared(out: Location, places: Sequence[tuple[Any, int] | None]) -> None:
-    """Codes cannot give back the rows that were at these whereabouts."""
+    """Refuse to write over the rows at these whereabouts, which codes cannot give back."""
     for recipe, _ in filter(None, places):
         if isinstance(recipe, dict) and "select" in recipe:
             require_spared(out, [recipe["select"][0][:2]])
@@ -118,79 +122,8 @@ def no_digests(n_rows: int, width: int) -> np.ndarray:
     return np.zeros(-(-n_rows // run_rows(width)), np.uint64)
 
 
-def digests_of(block: Block, totals: np.ndarray) -> None:
+def add_digests(block: Block, totals: np.ndarray) -> None:
     """Add a block's part to the digests of its runs."""
     width = block.values.shape[1]
     own = block.backend.digest_runs(block.values, block.start * width, run_rows(width) * width)
     totals[block.start // run_rows(width) :][: len(own)] += own
-
-
-def measure(
-    source: Source, queries: Array, asking: Array, rows: Array, metric: Metric, precision: Precision
-) -> np.ndarray:
-    """The distance from query `asking[i]` to row `rows[i]`. The rows rise."""
-    assert source.rows is not None
-    arrays = (queries, asking, rows)
-    work = Work(
-        1, (), 3 * queries.nbytes + PAIR_BYTES * len(rows), method="within room", row_copies=1
-    )
-    arguments = arrays if source.rows.home is Home.DEVICE else tuple(map(to_host, arrays))
-    distances, runs, digests = run(Job(source.rows, metric, precision, work), _measure, *arguments)[
-        0
-    ]
-    if len(differing := runs[digests[runs] != source.digests[runs]]):
-        step, place = run_rows(source.rows.shape[1]), source.rows.origin().dataset
-        first = int(differing[0]) * step
-        raise SourceError(
-            f"The source rows{f' in {place.locate(first)}' if place else ''} have changed since "
-            f"they were added, in value or type, among rows {first:,} to "
-            f"{min(first + step, source.length) - 1:,}. {_CURE} Or build the index again."
-        )
-    return distances
-
-
-def unchanged(source: Source, metric: Metric, precision: Precision) -> Input:
-    """Its rows, once all of them have been checked."""
-    assert source.rows is not None
-    width = source.rows.shape[1]
-    firsts, query = (
-        np.arange(0, source.length, run_rows(width)),
-        np.ones((1, width), precision.dtype),
-    )
-    measure(source, query, np.zeros_like(firsts), firsts, metric, precision)
-    return source.rows
-
-
-def _measure(table: Table, queries: Array, asking: Array, rows: Array) -> tuple[Any, None]:
-    """It reads only the runs that have these rows, and hashes those."""
-    backend, step, digests = (
-        table.backend,
-        run_rows(table.width),
-        no_digests(table.n_rows, table.width),
-    )
-    asking, rows, xp = backend.asarray(asking), backend.asarray(rows), backend.xp
-    prepared = backend.prepare(load(queries, backend), table.metric, table.precision)
-    runs = np.flatnonzero(
-        np.diff(to_host(xp.searchsorted(rows, xp.arange(len(digests) + 1) * step)))
-    )
-    joined = np.split(runs, np.flatnonzero(np.diff(runs) > 1) + 1)
-    spans = [(int(own[0]) * step, int(own[-1] + 1) * step) for own in joined]
-
-    def distances_in(piece: Block) -> list[np.ndarray]:
-        digests_of(piece, digests)
-        ends = xp.searchsorted(rows, xp.asarray([piece.start, piece.start + len(piece)]))
-        own = slice(*to_host(ends).tolist())
-        if own.start == own.stop:
-            return []
-        places = rows[own] - piece.start
-        return [
-            to_host(backend.pair_distances(prepared, piece.rows, places, table.metric, asking[own]))
-        ]
-
-    def own_parts() -> list[np.ndarray]:
-        return [
-            part for piece in table.pieces(spans, table.n_rows) for part in piece.run(distances_in)
-        ]
-
-    distances = np.concatenate(table.peers.fold(own_parts, add))
-    return (distances, runs, table.peers.fold(lambda: digests, add)), None

@@ -47,22 +47,23 @@ class Design:
 
 
 def train(table: Table, design: Design) -> tuple[Quantizer | None, None]:
+    """Only the first worker returns it."""
     spacing = min(SPLIT_EVERY, -(-design.max_iter // LEAST_SPLITS))
     options = Options(design.n_lists, "random", 1, design.max_iter, 0.0, True, design.seed, spacing)
     chosen = Sample(table.n_rows, design.residuals, design.seed).numbers(range(design.residuals))
     if design.groups == 1:
-        (centres, inertia, *_), _ = fit_kmeans(table, options)
-        finish = partial(_finish, table.backend, design, _shrunk(table, centres, inertia))
-        quantizer = table.with_rows(chosen, finish)
+        fit, _ = fit_kmeans(table, options)
+        centres = _shrunk(table, fit.centres, fit.inertia)
+        quantizer = table.with_rows(chosen, partial(_learn_codes, table.backend, design, centres))
         return None if table.peers.rank else quantizer, None
     report(Advanced("reading"))
     rows = table.shelves.of_rows(Block.finite_values)
     centres = _shrunk(table, *fit_in_groups(table, rows, options, design.groups))
-    (values,) = table.shelves.take(chosen[: 0 if table.peers.rank else None], rows)
+    (values,) = table.shelves.take(chosen[:0] if table.peers.rank else chosen, rows)
     if table.peers.rank:
         return None, None
     values = table.backend.prepare(values, table.metric, table.precision).dense()
-    return _finish(table.backend, design, centres, values), None
+    return _learn_codes(table.backend, design, centres, values), None
 
 
 def _shrunk(table: Table, centres: np.ndarray, inertia: float) -> np.ndarray:
@@ -72,7 +73,7 @@ def _shrunk(table: Table, centres: np.ndarray, inertia: float) -> np.ndarray:
     return centres * float(max(1 - inertia / table.n_rows, LEAST_MEAN_COSINE))
 
 
-def _finish(backend: Backend, design: Design, on_host: np.ndarray, rows: Array) -> Quantizer:
+def _learn_codes(backend: Backend, design: Design, on_host: np.ndarray, rows: Array) -> Quantizer:
     report(Advanced("learning codes"))
     centres, precision = backend.asarray(on_host), precision_for(on_host.dtype)
     labels = backend.nearest(Rows(rows, precision), Rows(centres, precision), EUCLIDEAN, "auto")[1]
@@ -86,7 +87,7 @@ def _finish(backend: Backend, design: Design, on_host: np.ndarray, rows: Array) 
         words = stretched_words(backend, rows, fit_codebooks(backend, rows, *coding))
         return Quantizer(design.metric, on_host, spread, words, design.subspaces)
     rows *= (scale := scale_to(1, sizes.max(), precision))
-    rotation, fitted = fit_rotation(backend, rows, *coding)
+    rotation, coded = fit_rotation(backend, rows, *coding)
     centres = to_host(rotated(backend, centres, rotation))
-    words = stretched_words(backend, rows, fitted) / scale
+    words = stretched_words(backend, rows, coded) / scale
     return Quantizer(design.metric, centres, spread, words, design.subspaces, to_host(rotation))

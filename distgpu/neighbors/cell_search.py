@@ -1,11 +1,15 @@
-"""The steps that any build shares: choose cells or the exact way, and solve them."""
+"""The steps that graphs and duplicates share: choose cells or the exact way, and search them.
 
+Cells that cover too little are followed by coarser ones, and in the end by one cell of all rows.
+"""
+
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distgpu.backend.protocol import Array
-from distgpu.neighbors.audit import LEAST_ROWS, audited_rows, telling_rows
+from distgpu.neighbors.audit import LEAST_ROWS, audited_rows, least_sample
 from distgpu.neighbors.book import Book
 from distgpu.neighbors.cells import MOST_OVERLAP, Cells, Membership, find_centres, usual_cells
 from distgpu.neighbors.costs import rates_of
@@ -21,6 +25,7 @@ LEAST_COVERED = 0.5
 AUDITED_SHARE = 0.25
 """A goal that takes a larger sample to show is better met the exact way."""
 MOST_PLANS = 100
+"""A search that would take so many times as long as was planned is refused."""
 
 
 class RecallError(ValueError):
@@ -29,11 +34,13 @@ class RecallError(ValueError):
 
 class Progress(NamedTuple):
     attempts: int = 0
+    """How many sets of centres have been drawn."""
     coarsened: int = 0
     centres: Array = None
     overlap: int = 0
     """How many cells a row is in. 0 while those are to be chosen. With no centres, it is exact."""
     position: int = 0
+    """How many of the cells' members have been searched."""
     is_solved: bool = False
     rounds: int = 0
     """Of NN-descent or, for duplicates, of cells."""
@@ -44,8 +51,8 @@ class Progress(NamedTuple):
 EXACT = Progress(overlap=1)
 
 
-class Ladder:
-    """It holds only what it can make again from a `Progress`."""
+class CellSearch:
+    """Each call gives the next `Progress`. It caches only what it can make again from one."""
 
     def __init__(self, book: Book) -> None:
         self._book = book
@@ -67,13 +74,18 @@ class Ladder:
         goal, n_rows = self._book.goal, self._book.table.n_rows
         is_exact = (
             goal.method == "exact"
-            or telling_rows(goal.recall) > max(LEAST_ROWS, AUDITED_SHARE * n_rows)
+            or least_sample(goal.recall) > max(LEAST_ROWS, AUDITED_SHARE * n_rows)
             or (goal.method == "auto" and self.seconds(n_rows**2) <= self.planned_seconds)
         )
         return EXACT if is_exact else Progress()
 
+    def run(self, step: Callable[[Progress], Progress]) -> Progress:
+        """Take steps until one is done. The lists are part of each snapshot."""
+        lists = self._book.costs, self._book.entries
+        return self._book.table.iterate(Progress, self.first_state, step, shelves=lists)
+
     def with_new_centres(self, state: Progress) -> Progress | None:
-        """None if there would be too few."""
+        """The next attempt, or None if it would have too few cells."""
         table = self._book.table
         count = usual_cells(table.n_rows, table.width) // COARSER**state.coarsened
         if count < MOST_OVERLAP:
@@ -92,12 +104,10 @@ class Ladder:
         return self._cells[1]
 
     def with_overlap(self, state: Progress, overlap: int | None) -> Progress:
-        """With None, or if those cells would save too little, the exact way."""
-        pairs = everything = float(self._book.table.n_rows) ** 2
-        if (
-            overlap is None
-            or (pairs := self.cells(state).pairs(overlap)) > everything * EXACT_SHARE
-        ):
+        """Ready to search these cells. With None, or if they would save too little, all pairs."""
+        everything = float(self._book.table.n_rows) ** 2
+        pairs = everything if overlap is None else self.cells(state).pairs(overlap)
+        if overlap is None or pairs > everything * EXACT_SHARE:
             state, overlap, pairs = state._replace(centres=None), 1, everything
         if (plans := self.seconds(pairs) / self.planned_seconds) > MOST_PLANS:
             raise RecallError(
@@ -120,10 +130,8 @@ class Ladder:
 
     def solve_some(self, state: Progress) -> Progress:
         membership = self.membership(state, state.overlap)
-        position, end = (
-            solve_some(self._book, membership, state.position),
-            membership.edges[-1].item(),
-        )
+        position = solve_some(self._book, membership, state.position)
+        end = membership.edges[-1].item()
         is_exact, is_solved = state.centres is None, position == end
         report(Advanced("exact search" if is_exact else "cells", position, end))
         state = state._replace(position=position, is_solved=is_solved)
