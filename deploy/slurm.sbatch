@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs a workflow on a Dask cluster that lasts as long as this job: a scheduler on the first node,
-# and a worker for each GPU of each node. docs/deployment.md explains it.
+# and a worker for each GPU of each node. docs/clusters.md explains it.
 #
 #   export DASK_CONFIG=~/.distgpu-tls/dask.yaml
 #   sbatch --nodes=4 --gpus-per-node=8 deploy/slurm.sbatch products.yaml [--set KEY=VALUE ...]

@@ -1,4 +1,4 @@
-# A cluster that stays up until it is deleted. docs/deployment.md says what it needs.
+# A cluster that stays up until it is deleted. docs/clusters.md says what it needs.
 apiVersion: kubernetes.dask.org/v1
 kind: DaskCluster
 metadata:

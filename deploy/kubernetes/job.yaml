@@ -1,5 +1,5 @@
 # Runs one workflow on a cluster of its own, which the operator then deletes.
-# docs/deployment.md says what it needs.
+# docs/clusters.md says what it needs.
 apiVersion: kubernetes.dask.org/v1
 kind: DaskJob
 metadata:

@@ -106,7 +106,7 @@ def _check_access(addresses: list[str]) -> Finding:
     plain = [address for address in addresses if parse_address(address)[0] != "tls"]
     if exposed := [address for address in plain if not _is_loopback(get_address_host(address))]:
         text = f"no TLS, so whoever reaches {exposed[0]} can run code there"
-        return Finding("access", text, Verdict.WARNING, "Turn on TLS: see docs/deployment.md.")
+        return Finding("access", text, Verdict.WARNING, "Turn on TLS: see docs/clusters.md.")
     return Finding("access", "no TLS, on loopback" if plain else "TLS")
 
 

@@ -15,7 +15,7 @@ from distributed.utils import LoopRunner
 _SETTINGS = ("ca-file", "client.cert", "client.key")
 TLS_CURE = (
     "Set distributed.comm.tls.ca-file, .client.cert and .client.key in Dask's configuration to "
-    "this cluster's files, as DASK_CONFIG=CERTIFICATES/dask.yaml does (see docs/deployment.md)."
+    "this cluster's files, as DASK_CONFIG=CERTIFICATES/dask.yaml does (see docs/clusters.md)."
 )
 _ADDRESS_CURE = "Check the address, its tcp:// or tls://, and that the scheduler is running."
 
@@ -27,7 +27,7 @@ def connect_client(address: str) -> Client:
             # On a loop of its own, since a notebook's thread has one running.
             LoopRunner().run_sync(_shake_hands, address, _connection_arguments(protocol))
         elif protocol == "ucx" and not find_spec("distributed_ucxx"):
-            raise _UnreadyError("UCX needs distributed-ucxx (see docs/deployment.md).")
+            raise _UnreadyError("UCX needs distributed-ucxx (see docs/clusters.md).")
         return Client(address)
     except _UnreadyError as error:
         reason = str(error)

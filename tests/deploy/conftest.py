@@ -1,4 +1,4 @@
-"""A scheduler and two workers, started as docs/deployment.md says: by hand, with TLS."""
+"""A scheduler and two workers, started as docs/clusters.md says: by hand, with TLS."""
 
 import json
 import os
