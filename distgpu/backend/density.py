@@ -1,8 +1,8 @@
 """The block operations of HDBSCAN. The CPU's are the readable definitions."""
 
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
-from distgpu.backend.protocol import Array, Backend
+from distgpu.backend.protocol import Array
 
 
 class Edges(NamedTuple):
@@ -15,7 +15,7 @@ class Edges(NamedTuple):
     weights: Array
 
 
-class Density(Protocol):
+class Operations(Protocol):
     def lightest_edges(self, edges: Edges, components: Array, count: int) -> Array:
         """For each of `count` components, the lowest-numbered of the lightest edges that leave it.
 
@@ -24,7 +24,3 @@ class Density(Protocol):
 
     def least_in_runs(self, values: Array, offsets: Array) -> Array:
         """Each row's least value between each offset and the next. No run of columns is empty."""
-
-
-def density_of(backend: Backend) -> Density:
-    return cast(Density, cast(Any, backend).density)

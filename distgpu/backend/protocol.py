@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from distgpu.backend.metrics import Finish, Metric, Terms
 from distgpu.backend.precision import Precision
 from distgpu.backend.selection import Neighbours
 from distgpu.backend.sparse import SparseRows
+
+if TYPE_CHECKING:
+    from distgpu.backend import density, svm, tsne, umap
 
 Array: TypeAlias = Any
 """A NumPy array on the CPU backend, and a CuPy array on the GPU backend."""
@@ -103,6 +106,18 @@ class Backend(Protocol):
     @property
     def xp(self) -> ModuleType:
         """NumPy or CuPy, for the array code that is written once."""
+
+    @property
+    def density(self) -> "density.Operations": ...
+
+    @property
+    def svm(self) -> "svm.Operations": ...
+
+    @property
+    def tsne(self) -> "tsne.Operations": ...
+
+    @property
+    def umap(self) -> "umap.Operations": ...
 
     def device_name(self) -> str: ...
 

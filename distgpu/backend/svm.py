@@ -5,10 +5,10 @@ sum as its type rounds it, and what that left over. It has twice the digits, wit
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 from distgpu.backend.metrics import Finish, Metric
-from distgpu.backend.protocol import Array, Backend, Csr, Rows
+from distgpu.backend.protocol import Array, Csr, Rows
 
 FLAT_ULPS = 4
 """A curvature under so many roundings of its two diagonal entries counts as that much."""
@@ -57,7 +57,3 @@ class Operations(Protocol):
 
         Each column is summed by itself, in the order of the entries.
         """
-
-
-def operations_of(backend: Backend) -> Operations:
-    return cast(Any, backend).svm

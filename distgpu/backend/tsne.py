@@ -4,9 +4,9 @@ The similarity of two points is Student's t, as in scikit-learn: `(1 + d**2 / v)
 """
 
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
-from distgpu.backend.protocol import Array, Backend, Csr
+from distgpu.backend.protocol import Array, Csr
 
 STENCIL = 4
 """On each axis, a cubic B-spline shares a point among so many nodes of a mesh."""
@@ -75,7 +75,3 @@ class Operations(Protocol):
 
     def move(self, motion: Motion, attraction: Array, repulsion: Array, pace: Pace) -> Array:
         """Take one step in place, and return the gradient times the gains."""
-
-
-def operations_of(backend: Backend) -> Operations:
-    return cast(Any, backend).tsne

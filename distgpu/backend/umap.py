@@ -1,8 +1,8 @@
 """The two operations of UMAP that each backend has in its own `umap.py`. Both work in float32."""
 
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
-from distgpu.backend.protocol import Array, Backend
+from distgpu.backend.protocol import Array
 
 OCTAVES, HALVINGS = 24.0, 24
 """A bandwidth is sought so far on both sides of 1, by so many halvings of that range."""
@@ -45,7 +45,7 @@ class Forces(NamedTuple):
     """The learning rate, for each epoch that is left."""
 
 
-class UmapOperations(Protocol):
+class Operations(Protocol):
     def bandwidths(self, gaps: Array) -> Array:
         """For each row, the s for which exp(-gap / s) sums to log2(width), without its first."""
 
@@ -58,7 +58,3 @@ class UmapOperations(Protocol):
         and then `pushes` random others push it. `forces` has the fields of `Forces`. `left` counts
         the epochs that are left, this one included.
         """
-
-
-def umap_operations(backend: Backend) -> UmapOperations:
-    return cast(Any, backend).umap

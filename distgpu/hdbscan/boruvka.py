@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from distgpu.backend.density import Edges, density_of
+from distgpu.backend.density import Edges
 from distgpu.backend.protocol import Array, Backend
 
 Finder: TypeAlias = Callable[[Array, Array], tuple[Array, Edges]]
@@ -54,7 +54,7 @@ class Forest(NamedTuple):
 def grow(backend: Backend, find: Finder, forest: Forest) -> Forest:
     """One round: join the proven components, or else search."""
     xp, edges, components = backend.xp, Edges(forest.ends, forest.weights), forest.components
-    numbers = density_of(backend).lightest_edges(edges, components, forest.n_components)
+    numbers = backend.density.lightest_edges(edges, components, forest.n_components)
     has_edge, numbers = numbers < edges.ends.size, numbers % edges.ends.size
     weights = xp.where(has_edge, edges.weights.ravel()[numbers], np.inf)
     doubtful = xp.flatnonzero(forest.floors < weights[components])

@@ -1,5 +1,6 @@
 """`HDBSCAN`: its parameters, and what each call runs."""
 
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, Self
 
@@ -33,6 +34,7 @@ from distgpu.runtime.sparse_inputs import is_sparse
 TREE = tuple(f"tree_{name}" for name in Hierarchy._fields)
 
 
+@dataclass(repr=False, eq=False)
 class HDBSCAN(ClusterMixin, KeepsRows):
     """Clusters of any shape and density, with the rows between them as noise.
 
@@ -84,53 +86,32 @@ class HDBSCAN(ClusterMixin, KeepsRows):
     model_arrays = *TREE, "tree_labels", "centroids", "medoids"
     model_values = "n_clusters", "n_unproven_edges"
 
-    labels_: Any
-    probabilities_: Any
-    inner_distances_: Any
-    exit_clusters_: Any
-    exit_levels_: Any
-    minimum_spanning_tree_: Any
+    labels_: Any = field(init=False)
+    probabilities_: Any = field(init=False)
+    inner_distances_: Any = field(init=False)
+    exit_clusters_: Any = field(init=False)
+    exit_levels_: Any = field(init=False)
+    minimum_spanning_tree_: Any = field(init=False)
 
-    def __init__(
-        self,
-        min_cluster_size: int = 5,
-        min_samples: int | None = None,
-        cluster_selection_epsilon: float = 0.0,
-        max_cluster_size: int | None = None,
-        metric: str = "euclidean",
-        metric_params: dict[str, float] | None = None,
-        alpha: float = 1.0,
-        algorithm: str = "auto",
-        leaf_size: int = 40,
-        n_jobs: int | None = None,
-        cluster_selection_method: str = "eom",
-        allow_single_cluster: bool = False,
-        store_centers: str | None = None,
-        copy: bool = True,
-        *,
-        checkpoint: Path = None,
-        prediction_data: bool = True,
-        gen_min_span_tree: bool = True,
-        core_dist_n_jobs: int | None = None,
-    ) -> None:
-        self.min_cluster_size = min_cluster_size
-        self.min_samples = min_samples
-        self.cluster_selection_epsilon = cluster_selection_epsilon
-        self.max_cluster_size = max_cluster_size
-        self.metric = metric
-        self.metric_params = metric_params
-        self.alpha = alpha
-        self.algorithm = algorithm
-        self.leaf_size = leaf_size
-        self.n_jobs = n_jobs
-        self.cluster_selection_method = cluster_selection_method
-        self.allow_single_cluster = allow_single_cluster
-        self.store_centers = store_centers
-        self.copy = copy
-        self.checkpoint = checkpoint
-        self.prediction_data = prediction_data
-        self.gen_min_span_tree = gen_min_span_tree
-        self.core_dist_n_jobs = core_dist_n_jobs
+    min_cluster_size: int = 5
+    min_samples: int | None = None
+    cluster_selection_epsilon: float = 0.0
+    max_cluster_size: int | None = None
+    metric: str = "euclidean"
+    metric_params: dict[str, float] | None = None
+    alpha: float = 1.0
+    algorithm: str = "auto"
+    leaf_size: int = 40
+    n_jobs: int | None = None
+    cluster_selection_method: str = "eom"
+    allow_single_cluster: bool = False
+    store_centers: str | None = None
+    copy: bool = True
+    _: KW_ONLY
+    checkpoint: Path = None
+    prediction_data: bool = True
+    gen_min_span_tree: bool = True
+    core_dist_n_jobs: int | None = None
 
     def fit(self, X: Any, y: None = None) -> Self:
         """Cluster the rows of `X`: an array, Dataset, path or `Graph`."""

@@ -5,7 +5,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from distgpu.backend.density import density_of
 from distgpu.backend.metrics import EUCLIDEAN, Distance
 from distgpu.backend.precision import Precision, precision_for
 from distgpu.backend.protocol import Array, Backend
@@ -109,7 +108,7 @@ class Blending(NamedTuple):
         for run in runs(range(len(values)), max(1, room // row_bytes)):
             own = slice(run.start, run.stop)
             distances = compared(backend, values[own], exemplars, distance.measure, precision)
-            nearest = density_of(backend).least_in_runs(distances, offsets)
+            nearest = backend.density.least_in_runs(distances, offsets)
             own_exits = Exits(exits.clusters[own], exits.levels[own])
             out[own] = memberships(backend, partings, own_exits, nearest, are_new)
         return out

@@ -12,7 +12,7 @@ import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array, Backend, Csr
-from distgpu.backend.svm import WorkingSet, operations_of
+from distgpu.backend.svm import WorkingSet
 from distgpu.svm.cache import Cache
 
 LOCAL_SHARE, STEPS_A_MEMBER = 0.1, 100
@@ -48,7 +48,7 @@ class Solver:
     def __init__(
         self, backend: Backend, cache: Cache, signs: np.ndarray, costs: np.ndarray, size: int
     ) -> None:
-        self._backend, self._operations, self._cache = backend, operations_of(backend), cache
+        self._backend, self._operations, self._cache = backend, backend.svm, cache
         self._signs, self._size, self._real = signs, size, cache.lines.dtype
         self._bounds = np.array([np.where(signs < 0, -costs, 0), np.where(signs > 0, costs, 0)])
         self._directions = backend.asarray(np.array([[1], [-1]], self._real))

@@ -7,7 +7,6 @@ import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array
-from distgpu.backend.svm import operations_of
 from distgpu.runtime.block import Block
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.shelves import Shelf, runs
@@ -93,7 +92,7 @@ def _checked(block: Block) -> Array:
 
 def _solve(table: Table, problem: Problem, pair: int, ids: np.ndarray, values: Array) -> Descent:
     backend, real, classes = table.backend, table.precision.dtype, problem.classes
-    operations, (metric, finish) = operations_of(backend), problem.kernel.entry(real)
+    operations, (metric, finish) = backend.svm, problem.kernel.entry(real)
     size = min(operations.WORKING_ROWS, working_rows(len(ids)))
     gram = operations.Gram(backend.prepare(values, metric, table.precision), metric, finish, size)
     assert table.work.shelving

@@ -10,7 +10,6 @@ from scipy import sparse
 from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend, Csr
-from distgpu.backend.svm import operations_of
 from distgpu.runtime.block import Block
 from distgpu.runtime.inputs import Input
 from distgpu.runtime.job import Job
@@ -116,4 +115,4 @@ def _product(backend: Backend, matrix: sparse.csr_array, lines: Array, shifts: n
     places = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32)
     there = Csr(*map(backend.asarray, (*places, matrix.data.astype(lines.dtype))))
     shifts = backend.asarray(shifts.astype(lines.dtype))
-    return operations_of(backend).add_lines(None, shifts, there, lines)[0]
+    return backend.svm.add_lines(None, shifts, there, lines)[0]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distgpu.backend.protocol import Array, Backend, Csr, pulse
-from distgpu.backend.tsne import Motion, Pace, operations_of
+from distgpu.backend.tsne import Motion, Pace
 from distgpu.runtime.progress import Advanced, report
 from distgpu.tsne.repulsion import Repulsion
 
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
 
 class Descent:
     def __init__(self, backend: Backend, affinities: Csr, schedule: Schedule) -> None:
-        self._xp, self._operations = backend.xp, operations_of(backend)
+        self._xp, self._operations = backend.xp, backend.tsne
         self._affinities, self._schedule = affinities, schedule
         self._repulsion = Repulsion(backend, schedule.method, schedule.angle)
 

@@ -1,5 +1,6 @@
 """`TSNE`: its parameters, and the jobs of a fit."""
 
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from distgpu.tsne.parameters import check_parameters, require_distances, schedul
 from distgpu.tsne.principal import principal_components, principal_job
 
 
+@dataclass(repr=False, eq=False)
 class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FittedToGraph):
     """A layout in which each row stays near its neighbours, by t-distributed neighbour embedding.
 
@@ -74,44 +76,25 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FittedToGraph):
 
     saved_kind, per_row = "tsne", ("embedding",)
     model_values = "kl_divergence", "learning_rate", "n_iter"
-    embedding_: Any
+    embedding_: Any = field(init=False)
 
-    def __init__(
-        self,
-        n_components: int = 2,
-        *,
-        perplexity: float = 30.0,
-        early_exaggeration: float = 12.0,
-        learning_rate: float | str = "auto",
-        max_iter: int = 1000,
-        n_iter_without_progress: int = 300,
-        min_grad_norm: float = 1e-7,
-        metric: str = "euclidean",
-        metric_params: dict[str, Any] | None = None,
-        init: Any = "pca",
-        method: str = "fft",
-        angle: float = 0.5,
-        random_state: Seed = 0,
-        checkpoint: Path = None,
-        verbose: int = 0,
-        n_jobs: int | None = None,
-    ) -> None:
-        self.n_components = n_components
-        self.perplexity = perplexity
-        self.early_exaggeration = early_exaggeration
-        self.learning_rate = learning_rate
-        self.max_iter = max_iter
-        self.n_iter_without_progress = n_iter_without_progress
-        self.min_grad_norm = min_grad_norm
-        self.metric = metric
-        self.metric_params = metric_params
-        self.init = init
-        self.method = method
-        self.angle = angle
-        self.random_state = random_state
-        self.checkpoint = checkpoint
-        self.verbose = verbose
-        self.n_jobs = n_jobs
+    n_components: int = 2
+    _: KW_ONLY
+    perplexity: float = 30.0
+    early_exaggeration: float = 12.0
+    learning_rate: float | str = "auto"
+    max_iter: int = 1000
+    n_iter_without_progress: int = 300
+    min_grad_norm: float = 1e-7
+    metric: str = "euclidean"
+    metric_params: dict[str, Any] | None = None
+    init: Any = "pca"
+    method: str = "fft"
+    angle: float = 0.5
+    random_state: Seed = 0
+    checkpoint: Path = None
+    verbose: int = 0
+    n_jobs: int | None = None
 
     def fit(self, X: Any, y: None = None) -> Self:
         """Lay out the rows of `X`: an array, sparse matrix, Dataset, path or `Graph`."""

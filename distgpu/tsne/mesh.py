@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 
 from distgpu.backend.protocol import Array, Backend
-from distgpu.backend.tsne import STENCIL, Mesh, operations_of
+from distgpu.backend.tsne import STENCIL, Mesh
 
 WIDEST_SPACING, FINEST_SPACING = 1 / 3, 2.0**-100
 """Similarity halves over a distance of 1. At a third of that, forces are off by about 0.3%."""
@@ -33,7 +33,7 @@ class Convolution:
     """For layouts of one or two axes."""
 
     def __init__(self, backend: Backend) -> None:
-        self._xp, self._operations = backend.xp, operations_of(backend)
+        self._xp, self._operations = backend.xp, backend.tsne
         self._last_spectra = lru_cache(1)(self._spectra)
 
     def __call__(self, positions: Array, mesh: Mesh) -> Array:

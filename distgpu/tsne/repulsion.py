@@ -3,7 +3,7 @@
 import numpy as np
 
 from distgpu.backend.protocol import Array, Backend
-from distgpu.backend.tsne import Cells, operations_of
+from distgpu.backend.tsne import Cells
 from distgpu.tsne.mesh import Convolution, mesh_over
 from distgpu.tsne.tree import build_tree
 
@@ -21,7 +21,7 @@ def most_nodes(method: str, n_points: int, n_axes: int) -> int:
 
 class Repulsion:
     def __init__(self, backend: Backend, method: str, angle: float) -> None:
-        self._xp, self._repel = backend.xp, operations_of(backend).repel
+        self._xp, self._repel = backend.xp, backend.tsne.repel
         self._method, self._angle, self._convolution = method, angle, Convolution(backend)
 
     def __call__(self, positions: Array, low: float, high: float) -> Array:

@@ -9,7 +9,6 @@ import numpy as np
 
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.selection import Neighbours
-from distgpu.backend.umap import umap_operations
 
 LEAST_BANDWIDTH = 1e-3
 """Of a row's mean distance."""
@@ -54,7 +53,7 @@ def memberships(backend: Backend, distances: Array, connectivity: float, cutoff:
     gaps = xp.where(is_near, (near - reach).clip(0), np.float32("inf"))
     # Column by column, since the order of a library's sum depends on the number of rows.
     means = reduce(add, near.T) / counts.clip(1).astype(np.float32)
-    widths = xp.maximum(umap_operations(backend).bandwidths(gaps), LEAST_BANDWIDTH * means)
+    widths = xp.maximum(backend.umap.bandwidths(gaps), LEAST_BANDWIDTH * means)
     return xp.exp(gaps / -widths[:, None])
 
 

@@ -14,7 +14,7 @@ from scipy.optimize import curve_fit
 
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.selection import Neighbours
-from distgpu.backend.umap import Forces, Pulls, umap_operations
+from distgpu.backend.umap import Forces, Pulls
 from distgpu.runtime.chance import hashed
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.spread import Tiles
@@ -74,7 +74,7 @@ def strong_links(links: Links, n_epochs: int) -> Links:
 def lay_out(
     tiles: Tiles, links: Links, start: Callable[[], Array], width: int, plan: Schedule
 ) -> Array:
-    backend, operations = tiles.backend, umap_operations(tiles.backend)
+    backend, operations = tiles.backend, tiles.backend.umap
     pulls = _pulls(backend, links, _keys(tiles.numbers(), plan.seed))
     # A link is drawn from both of its ends, and each time it should move both.
     forces, kept = plan.forces(backend, pull=2.0), backend.xp.zeros((tiles.total, width), "f4")
@@ -110,7 +110,7 @@ def place(
     pulls = pulls._replace(paces=pulls.paces * (found.costs[:, 0] > 0))
     places, forces = fitted[nearest], plan.forces(backend, pull=1.0)
     for left in range(plan.n_epochs, 0, -1):
-        places = umap_operations(backend).epoch(places, fitted, pulls, forces, plan.pushes, left)
+        places = backend.umap.epoch(places, fitted, pulls, forces, plan.pushes, left)
     return places
 
 

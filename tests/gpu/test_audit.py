@@ -13,7 +13,7 @@ from scipy import sparse
 
 import distgpu
 from benchmarks.benchdata import embeddings
-from distgpu.backend.density import Edges, density_of
+from distgpu.backend.density import Edges
 from distgpu.backend.links import Links
 from distgpu.backend.lists import MEMBERS, Lists, Standing
 from distgpu.backend.metrics import DISTANCES, EUCLIDEAN, Terms
@@ -22,7 +22,7 @@ from distgpu.backend.protocol import Csr, Rows
 from distgpu.backend.select import count_gpus, get_backend
 from distgpu.backend.selection import Neighbours
 from distgpu.backend.tsne import Motion, Pace
-from distgpu.backend.umap import Pulls, umap_operations
+from distgpu.backend.umap import Pulls
 from distgpu.tsne.mesh import Convolution, mesh_over
 from distgpu.tsne.repulsion import Repulsion
 from tests.gpu.audit import audit, name_of
@@ -125,13 +125,13 @@ def spectral_workload():
 
 
 def hdbscan_workload():
-    density, ones = density_of(get_backend("gpu")), np.ones((1, 1), np.float32)
+    density, ones = get_backend("gpu").density, np.ones((1, 1), np.float32)
     density.lightest_edges(Edges(np.zeros((1, 1), np.int32), ones), np.zeros(1, np.int32), 1)
     density.least_in_runs(ones, np.arange(2))
 
 
 def umap_workload():
-    operations, x = umap_operations(get_backend("gpu")), np.ones((1, 5), np.float32)
+    operations, x = get_backend("gpu").umap, np.ones((1, 5), np.float32)
     operations.bandwidths(x[:, :2].copy())
     pulls = Pulls(np.arange(2), np.zeros(1, np.int32), x[0], x[0], np.zeros(1, np.uint32), 1)
     operations.epoch(x, x, pulls, x[0], 5, 1)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from distgpu import HDBSCAN
 from distgpu.backend.arrays import to_host
-from distgpu.backend.density import Edges, density_of
+from distgpu.backend.density import Edges
 from distgpu.backend.select import get_backend, resolve_backend
 from distgpu.runtime.settings import backend_setting
 from tests.hdbscan.helpers import outcome
@@ -23,7 +23,7 @@ def test_the_operations(both, dtype):
 
     def run():
         backend = get_backend(resolve_backend(backend_setting()))
-        density, here = density_of(backend), backend.asarray
+        density, here = backend.density, backend.asarray
         edges = Edges(here(ends), here(weights.astype(dtype)))
         lightest = density.lightest_edges(edges, here(components), 61)
         least = density.least_in_runs(here(gaussian(70, 41).astype(dtype)), here([0, 1, 36, 41]))

@@ -13,14 +13,14 @@ from distgpu.backend.metrics import SQEUCLIDEAN, Finish
 from distgpu.backend.precision import FLOAT32
 from distgpu.backend.protocol import Csr
 from distgpu.backend.select import get_backend
-from distgpu.backend.svm import WorkingSet, operations_of
+from distgpu.backend.svm import WorkingSet
 from distgpu.backend.terms import radial
 from tests.oracles import gaussian
 
 
 def current():
     backend = get_backend(dask.config.get("distgpu.backend"))
-    return backend, operations_of(backend)
+    return backend, backend.svm
 
 
 def test_a_line_is_the_same_in_any_company(both):

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.select import get_backend
-from distgpu.backend.umap import GOLDEN, INCREMENT, MULTIPLIER, Forces, Pulls, umap_operations
+from distgpu.backend.umap import GOLDEN, INCREMENT, MULTIPLIER, Forces, Pulls
 from tests.oracles import gaussian
 
 FORCES = Forces(a=1.5, b=0.9, pull=2.0, push=1.25, rate=0.05)
@@ -21,7 +21,7 @@ def call(name, *args):
             return Pulls(*map(moved, arg))
         return arg if isinstance(arg, int) else backend.asarray(arg)
 
-    return to_host(getattr(umap_operations(backend), name)(*map(moved, args)))
+    return to_host(getattr(backend.umap, name)(*map(moved, args)))
 
 
 def moved_alone(place, others, columns, marks, pace, key, left=3):
