@@ -39,7 +39,7 @@ class Classes:
 
 def pairs_of(n_classes: int) -> np.ndarray:
     """(0, 1), (0, 2), ... (1, 2), ..."""
-    return np.column_stack(np.triu_indices(n_classes, 1))
+    return np.argwhere(~np.tri(n_classes, dtype=bool))
 
 
 def labels_on_host(y: Any, n_rows: int) -> np.ndarray:
@@ -55,7 +55,7 @@ def labels_on_host(y: Any, n_rows: int) -> np.ndarray:
         labels = labels.astype(object)
     elif labels.dtype.kind == "U" and isinstance(y, list | tuple):
         _distinct(np.array(y, object))
-    labels = column_or_1d(labels, warn=True)
+    labels = labels if labels.ndim == 1 else column_or_1d(labels, warn=True)
     if len(labels) != n_rows:
         raise ValueError(
             f"y has {len(labels):,} labels, but X has {n_rows:,} rows. Give one label for each row."
@@ -68,6 +68,11 @@ def encoded(labels: np.ndarray) -> tuple[np.ndarray, Classes]:
     if labels.dtype.kind in "fmM" and not (finite := np.isfinite(labels)).all():
         fault = "NaN or infinity" if labels.dtype.kind == "f" else "NaT"
         Input("y", labels, Home.HOST).origin().refuse(int(finite.argmin()), fault)
+    if labels.dtype.kind in "iu" and labels.min() >= 0 and labels.max() < MOST_CLASSES:
+        # The usual labels are counted. Sorting them would be a large part of a GPU's short fit.
+        is_used = np.bincount(labels.astype(np.intp, copy=False)) > 0
+        codes = (is_used.cumsum() - 1).astype(np.uint16)
+        return np.flatnonzero(is_used).astype(labels.dtype), Classes(codes.take(labels))
     names = _distinct(labels)
     if len(names) > MOST_CLASSES:
         raise ValueError(
@@ -104,7 +109,7 @@ def weights_of(
         by_class = len(classes.codes) / (len(names) * classes.sizes)
     else:
         by_class = _named_weights(names, class_weight or {})
-    weights = by_class[classes.codes]
+    weights = by_class.take(classes.codes)
     if given := as_weights(sample_weight, rows):
         own = to_host(given.in_memory()).astype(float)
         if not (is_valid := (own >= 0) & (own < np.inf)).all():

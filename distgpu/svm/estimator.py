@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import GRAM_KERNELS
 from distgpu.backend.precision import precision_for
+from distgpu.backend.select import get_backend
 from distgpu.checks import Seed, require_choice, require_integer, require_number, require_seed
 from distgpu.kmeans.parameters import as_weights
 from distgpu.runtime.fitted import Fitted
@@ -24,8 +25,8 @@ from distgpu.runtime.inputs import Input, as_input, is_dask
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for, map_rows, map_rows_lazily, run
 from distgpu.runtime.output import Path
-from distgpu.svm import voting
-from distgpu.svm.classes import check_class_weight, encoded, labels_on_host, weights_of
+from distgpu.svm import linear, voting
+from distgpu.svm.classes import Classes, check_class_weight, encoded, labels_on_host, weights_of
 from distgpu.svm.kernel import Kernel
 from distgpu.svm.sizes import fit_job
 from distgpu.svm.smo import Stop
@@ -128,7 +129,7 @@ class SVC(ClassifierMixin, Fitted):
         stop = Stop(max(float(self.tol), LEAST_TOLERANCE), int(most))
         problem = Problem(classes, costs, self._given_kernel, stop, self._cache_bytes)
 
-        job = fit_job(rows, classes.sizes, self._cache_bytes)
+        job = self._job(rows, classes)
         identity = {"codes": classes.codes, "costs": costs, "solver": [*problem.kernel, *stop]}
         checkpoint = checkpoint_for(self.checkpoint, job, identity)
         trained, _ = run(job, train, problem, checkpoint=checkpoint)
@@ -207,7 +208,7 @@ class SVC(ClassifierMixin, Fitted):
         """What `fit` would run, for a memory plan. It reads the labels, and no row."""
         rows = self._checked(X)
         _, classes = encoded(labels_on_host(y, rows.shape[0]))
-        return fit_job(rows, classes.sizes, self._cache_bytes)
+        return self._job(rows, classes)
 
     def job_for_predict(self, X: Any) -> Job:
         return voting.deciding_job(self._fitted_input(X), *self._panel(), self._numbers.dtype)
@@ -265,22 +266,21 @@ class SVC(ClassifierMixin, Fitted):
         name, degree, coef0 = (
             self._fitted_parameters[key] for key in ("kernel", "degree", "coef0")
         )
+        vectors, intercepts, centre = self.support_vectors_, self.intercept_, None
         if name == "linear":
-            vectors = self.coef_.astype(self.support_vectors_.dtype)
-            weights = sparse.eye_array(len(vectors), format="csr")
+            normals, centre = self.coef_, linear.centre_of(get_backend("cpu"), vectors)
+            intercepts = intercepts + (normals * centre).sum(axis=1)
+            vectors, weights = normals.astype(vectors.dtype), sparse.eye_array(len(normals)).tocsr()
         else:
-            vectors = self.support_vectors_
             weights = voting.weights_by_pair(self.dual_coef_, self.n_support_)
         kernel, sign = Kernel(name, self.gamma_, degree, coef0), self._sign
         tally = voting.tally_of(len(self.classes_))
-        return voting.Panel(kernel, sign * weights, sign * self.intercept_, tally), vectors
+        return voting.Panel(kernel, sign * weights, sign * intercepts, tally, centre), vectors
 
     def _decisions(self, rows: Input) -> tuple[voting.Verdict, np.dtype]:
         self._check_ties()
-        real, count = (
-            precision_for(rows.dtype, self.support_vectors_.dtype).dtype,
-            len(self.classes_),
-        )
+        real = precision_for(rows.dtype, self.support_vectors_.dtype).dtype
+        count = len(self.classes_)
         if count == 2:
             return voting.by_pair, real
         if self.decision_function_shape == "ovo":
@@ -305,6 +305,9 @@ class SVC(ClassifierMixin, Fitted):
     @property
     def _cache_bytes(self) -> int:
         return int(self.cache_size * 2**20)
+
+    def _job(self, rows: Input, classes: Classes) -> Job:
+        return fit_job(rows, classes.sizes, self._cache_bytes, self.kernel == "linear")
 
     def _checked(self, X: Any) -> Input:
         self.check_parameters()

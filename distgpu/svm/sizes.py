@@ -25,14 +25,15 @@ def working_rows(length: int) -> int:
     return min(length, most, max(fewest, WORKING_ENTRIES // length))
 
 
-def fit_job(rows: Input, class_sizes: np.ndarray, cache_bytes: int) -> Job:
+def fit_job(rows: Input, class_sizes: np.ndarray, cache_bytes: int, is_linear: bool) -> Job:
     (n_rows, width), precision = rows.shape, precision_for(rows.dtype)
     size, rivals = precision.dtype.itemsize, max(1, len(class_sizes) - 1)
     longest = int(np.sort(class_sizes)[-2:].sum())
     members, is_binary = working_rows(longest), rivals == 1
 
-    # A pair's rows as they are fetched, as they are widened, and as the Gram kernel keeps them.
-    copied = rows.dtype.itemsize * (not is_binary) + size * (rows.dtype != precision.dtype)
+    # A pair's rows as they are fetched, as they are widened or centred, and as a `Gram` has them.
+    copies = (rows.dtype != precision.dtype) + is_linear
+    copied = rows.dtype.itemsize * (not is_binary) + size * copies
     staged = (longest + 2 * members + min(longest, PADDING_ROWS)) * (width + PADDING_COLUMNS) * 8
     # The members' lines, those that are on their way to the cache, and the members' own block.
     lines = members * (2 * longest * size + 3 * members * 8)

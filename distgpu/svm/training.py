@@ -11,11 +11,12 @@ from distgpu.runtime.block import Block
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.shelves import Shelf, runs
 from distgpu.runtime.table import Table
+from distgpu.svm import linear
 from distgpu.svm.cache import Cache
 from distgpu.svm.classes import Classes
 from distgpu.svm.kernel import Kernel
 from distgpu.svm.sizes import working_rows
-from distgpu.svm.smo import Descent, Solver, Stop
+from distgpu.svm.smo import FEW_ROWS, Descent, Solver, Stop
 
 
 class Problem(NamedTuple):
@@ -53,7 +54,7 @@ class Trained(NamedTuple):
 
 def train(table: Table, problem: Problem) -> tuple[Trained, None]:
     report(Advanced("reading"))
-    shelf, classes = table.shelves.of_rows(_checked), problem.classes
+    shelf, classes = table.shelves.of_rows(Block.finite_values), problem.classes
     problem = problem._replace(kernel=problem.kernel.settled(table, shelf))
     # Pairs of like size share a turn, so that no worker waits long.
     order = np.argsort(-classes.sizes[classes.pairs].sum(axis=1), kind="stable")
@@ -85,26 +86,34 @@ def train(table: Table, problem: Problem) -> tuple[Trained, None]:
     return Trained(float(problem.kernel.gamma), support, vectors, machines), None
 
 
-def _checked(block: Block) -> Array:
-    block.origin.require_finite(block.backend, block.values)
-    return block.values
-
-
 def _solve(table: Table, problem: Problem, pair: int, ids: np.ndarray, values: Array) -> Descent:
-    backend, real, classes = table.backend, table.precision.dtype, problem.classes
-    operations, (metric, finish) = backend.svm, problem.kernel.entry(real)
-    size = min(operations.WORKING_ROWS, working_rows(len(ids)))
-    gram = operations.Gram(backend.prepare(values, metric, table.precision), metric, finish, size)
+    backend, classes, costs = table.backend, problem.classes, problem.costs[ids]
+    signs = 2 * (classes.codes[ids] == int(classes.pairs[pair, 0])).astype(np.int8) - 1
+    if problem.kernel.name != "linear":
+        return _descend(table, problem, pair, _solver(table, problem, values, signs, costs))
+    values = values.astype(table.precision.dtype, copy=False)
+    values = values - (centre := linear.centre_of(backend, values))
+    descent = _descend(table, problem, pair, _solver(table, problem, values, signs, costs))
+    return linear.moved_back(backend, descent, costs, values, centre)
+
+
+def _solver(
+    table: Table, problem: Problem, values: Array, signs: np.ndarray, costs: np.ndarray
+) -> Solver:
+    backend, real, length = table.backend, table.precision.dtype, len(values)
+    metric, finish = problem.kernel.entry(real)
+    size = length if length <= FEW_ROWS else min(backend.svm.WORKING_ROWS, working_rows(length))
+    gram = backend.svm.Gram(backend.prepare(values, metric, table.precision), metric, finish, size)
     assert table.work.shelving
     spare = min(problem.cache_bytes, table.shelves.room - table.work.shelving.least_bytes)
-    capacity = min(len(ids), size + spare // (len(ids) * real.itemsize))
-    signs = np.where(classes.codes[ids] == classes.pairs[pair, 0], 1.0, -1.0)
-    cache = Cache(backend, gram, (capacity, len(ids)), real)
-    solver = Solver(backend, cache, signs, problem.costs[ids], size)
+    capacity = min(length, size + spare // (length * real.itemsize))
+    return Solver(backend, Cache(backend, gram, (capacity, length), real), signs, costs, size)
 
+
+def _descend(table: Table, problem: Problem, pair: int, solver: Solver) -> Descent:
     def step(descent: Descent) -> Descent:
         descent = solver.step(problem.stop, descent)
-        if len(classes.pairs) == 1:
+        if len(problem.classes.pairs) == 1:
             report(Advanced("steps", descent.steps, measure=("gap", max(descent.gap, 0.0))))
         return descent
 

@@ -23,13 +23,15 @@ DECISION_COPIES = 12
 
 
 class Panel(NamedTuple):
-    """The pairs' machines, but for the vectors that they weigh."""
+    """All that deciding takes, apart from the support vectors."""
 
     kernel: Kernel
     weights: sparse.csr_array
     intercepts: np.ndarray
     tally: sparse.csr_array
     """By class and pair: 1 if it is the first of them, and -1 if it is the second."""
+    centre: np.ndarray | None
+    """For a linear kernel, the point that new rows are measured from."""
 
     @property
     def row_values(self) -> int:
@@ -63,7 +65,7 @@ def deciding_job(rows: Input, panel: Panel, vectors: np.ndarray, result: np.dtyp
     work = mapping_work(vectors, precision.dtype, (result,), "matrix")
     work = work._replace(
         model_bytes=work.model_bytes + 16 * (panel.weights.nnz + panel.tally.nnz),
-        row_copies=2 + math.ceil(panel.row_values / rows.shape[1]),
+        row_copies=2 + (panel.centre is not None) + math.ceil(panel.row_values / rows.shape[1]),
     )
     return Job(rows, EUCLIDEAN, precision, work)
 
@@ -72,8 +74,10 @@ def decide(panel: Panel, verdict: Verdict, block: Block, vectors: Array) -> tupl
     backend, real, others = block.backend, block.rows.precision.dtype, block.prepare(vectors)
 
     def batch(own: range) -> Array:
-        part = block.part(own)
-        entries = backend.pairwise(part.rows, others, *panel.kernel.entry(real))
+        rows = (part := block.part(own)).rows
+        if panel.centre is not None:
+            rows = block.prepare(rows.dense() - backend.asarray(panel.centre))
+        entries = backend.pairwise(rows, others, *panel.kernel.entry(real))
         lines = backend.xp.ascontiguousarray(entries.T)
         decisions = _product(backend, panel.weights, lines, panel.intercepts)
         if not (is_finite := backend.xp.isfinite(decisions).all(axis=0)).all():

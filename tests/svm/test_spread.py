@@ -46,7 +46,7 @@ def test_three_workers_give_the_same_and_resume_what_one_began(client, monkeypat
     y = np.array(list("abcde"), object)[y]
     model, lazy = SVC(checkpoint=tmp_path), da.from_array(X, (170, -1))
     expected = outcome(SVC().fit(X, y), X)
-    interrupt(monkeypatch, model, X, y, rounds=2)
+    interrupt(monkeypatch, model, X, y, rounds=3)
     with progress.listening(events.append):
         model.fit(lazy, da.from_array(y, 400))
     assert events.worker_counts == [3] and progress.RESUMING in events
@@ -72,7 +72,7 @@ def test_a_worker_may_die(tmp_path):
 def test_a_failed_fit_resumes_within_a_pair(backend, monkeypatch, tmp_path, k):
     (X, y), model = classes(1200, k, np.float32), SVC(checkpoint=tmp_path)
     expected, start, begun = outcome(SVC().fit(X, y), X), Solver.start, []
-    interrupt(monkeypatch, model, X, y, rounds=2)
+    interrupt(monkeypatch, model, X, y, rounds=3)
     monkeypatch.setattr(Solver, "start", lambda *args: begun.append(args) or start(*args))
     assert_same_arrays(outcome(model.fit(X, y), X), expected)
     assert len(begun) == len(model.intercept_) - 1

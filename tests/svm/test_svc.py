@@ -92,6 +92,17 @@ def test_any_scale_and_offset(scale, offset):
     assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=1e-4)
 
 
+@pytest.mark.parametrize(("k", "offset"), [(2, 1e3), (3, 1e5)])
+def test_a_linear_kernel_on_rows_far_from_zero(k, offset):
+    X, y = classes(200, k)
+    far = (X + offset).astype(np.float32)
+    near, options = far.astype(float) - offset, {"tol": 1e-5, "decision_function_shape": "ovo"}
+    ours = SVC(kernel="linear", **options).fit(far, y)
+    expected = svm.SVC(kernel="linear", **options).fit(near, y).decision_function(near)
+    assert_allclose(ours.decision_function(far), expected, atol=1e-3)
+    assert_allclose((far @ ours.coef_.T + ours.intercept_).squeeze(), expected, atol=1e-3)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.uint8])
 def test_narrow_types_count_as_their_values(dtype):
     X, y = classes(100, 3)

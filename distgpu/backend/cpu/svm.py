@@ -12,6 +12,16 @@ WORKING_ROWS = 288
 
 
 @compiled
+def _gather_block(lines: np.ndarray, ids: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    """The members' entries with one another."""
+    block = np.empty((len(ids), len(ids)))
+    for member, slot in enumerate(slots):
+        for other, row in enumerate(ids):
+            block[member, other] = lines[slot, row]
+    return block
+
+
+@compiled
 def _descend(
     block: np.ndarray,
     errors: np.ndarray,
@@ -61,7 +71,7 @@ def descend(
     most_steps: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     (ids, slots, room), real = members, np.finfo(lines.dtype)
-    arrays = (array.astype(float) for array in (lines[np.ix_(slots, ids)], errors[ids], room))
+    arrays = _gather_block(lines, ids, slots), errors[ids].astype(float), room.astype(float)
     flatness = FLAT_ULPS * float(real.eps), float(real.tiny)
     changes, steps = _descend(*arrays, tolerance, most_steps, *flatness)
     changes = changes.astype(lines.dtype).clip(*room)
