@@ -63,7 +63,9 @@ def check_replaceable(target: Location) -> list[str]:
         foreign = next((name for name in files if not is_ours(name)), None)
         if foreign is None:
             return files
-        # Another save may have come between the manifest and the listing, so look twice.
-        previous, suspect = suspect, (foreign, manifest and manifest.id)
-        if suspect == previous:
-            raise not_ours(target, foreign)
+        # Another save may have come between the manifest and the listing, so look twice. Between
+        # its two renames there is no manifest at all, so look at that again too.
+        if manifest or not Manifest.read(target):
+            previous, suspect = suspect, (foreign, manifest and manifest.id)
+            if suspect == previous:
+                raise not_ours(target, foreign)

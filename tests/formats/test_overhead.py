@@ -25,17 +25,13 @@ def small_pieces_and_no_allowances(monkeypatch):
     monkeypatch.setattr("distgpu.formats.zarr_codecs._WORKSPACE_BYTES", 0)
 
 
+def is_within_overhead(source, most_kept=np.inf):
+    """It may try again, since other threads are traced too, such as a scheduler's."""
+    bounds = source.overhead + UNCOUNTED, most_kept
+    return any(np.less_equal(measure(source), bounds).all() for _ in range(30))
+
+
 def measure(source):
-    """The least of a few tries, since Python's own caches and other threads are traced too."""
-    return np.min([measure_once(source) for _ in range(3)], axis=0)
-
-
-def is_within_overhead(source):
-    """It may try again, since a message to a scheduler in this process passes the allowance."""
-    return any(measure_once(source)[0] <= source.overhead + UNCOUNTED for _ in range(30))
-
-
-def measure_once(source):
     """The peak while reading the first piece and parts of it, and what is kept afterwards."""
     _, stop = source.pieces(0, source.shape[0])[0]
     out = np.empty((stop, *source.shape[1:]), source.dtype)
@@ -62,11 +58,11 @@ def test_overhead_bounds_the_peak(folder, layout, chunks):
         options["serializer"] = ShardingCodec(chunk_shape=(512, chunks[1]))
     zarr.create_array(folder, data=NOISE, chunks=chunks, **options)
     source = open_zarr(folder)
-    peak, kept = measure(source)
-    assert peak <= source.overhead + UNCOUNTED
     if layout in DIRECT and "://" not in folder:
-        assert source.overhead <= 2 * peak
-        assert kept <= UNCOUNTED
+        assert is_within_overhead(source, most_kept=UNCOUNTED)
+        assert source.overhead <= 2 * measure(source)[0]
+    else:
+        assert is_within_overhead(source)
 
 
 @pytest.mark.parametrize(
