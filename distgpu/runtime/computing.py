@@ -34,7 +34,7 @@ def computed(array: Any, name: str) -> np.ndarray:
     from distgpu.runtime.watch import Watch
 
     with Watch(client) as watch:
-        watch.finish(held := watch.persist(array), name)
+        held = watch.compute(array, name)
     return held.compute(scheduler=client)
 
 

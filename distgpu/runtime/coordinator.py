@@ -10,7 +10,7 @@ from copy import copy
 from typing import Any
 
 import numpy as np
-from distributed import Client, futures_of
+from distributed import Client
 
 from distgpu.backend.arrays import to_host
 from distgpu.runtime import progress
@@ -28,7 +28,7 @@ from distgpu.runtime.placement import Share, cut, describe, leg_rows, travels
 from distgpu.runtime.results import Holder, lazy_results, map_table
 from distgpu.runtime.roster import Roster
 from distgpu.runtime.table import Algorithm
-from distgpu.runtime.watch import Watch
+from distgpu.runtime.watch import Watch, releasing_on_error
 from distgpu.runtime.wire import PeerLostError
 
 TURN_SECONDS = 1.0
@@ -220,15 +220,11 @@ class _Coordinator:
         pinned = _pinned_keys(results)
         # The tasks stay until Dask has what they computed.
         results = tuple(self._watch.persist(list(results), optimize_graph=False))
-        try:
+        with releasing_on_error(results):
             for _ in attempt.questions(until=self._watch.settling(results)):
                 pass
             self._watch.require_computed(results, self.job.rows.name)
             self._watch.unpin(pinned)
-        except BaseException:
-            for future in futures_of(results):
-                future.release()
-            raise
         return results
 
 

@@ -218,7 +218,7 @@ def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
 
         stored = da.store(sources, targets, lock=False, compute=False)
         with Watch(client) as watch:
-            watch.finish(watch.persist(stored), "a result")
+            watch.compute(stored, "a result")
     else:
         with local_threads() as options:
             da.store(sources, targets, lock=False, **options)

@@ -23,7 +23,7 @@ from distgpu.runtime.shelf_keeper import ShelfKeeper
 from distgpu.runtime.shelves import RowResults, results_on_host, runs
 from distgpu.runtime.table import ShelvedCall, Table
 from distgpu.runtime.threads import worker_threads
-from distgpu.runtime.watch import Watch
+from distgpu.runtime.watch import Watch, releasing_on_error
 
 if TYPE_CHECKING:
     from distgpu.runtime.checkpoint import Checkpoint
@@ -87,12 +87,9 @@ def run_lazily(
                 for part, worker in holders
                 for future in _split(client, handover.futures[part], len(part.chunks), worker)
             ]
-        try:
+        with releasing_on_error(futures):
             watch.finish(futures, "a result")
             watch.unpin(future.key for future in futures)
-        except BaseException:
-            futures.clear()  # an error's traceback may be kept
-            raise
         sizes = tuple(len(rows) for part, _ in holders for rows in part.chunks)
         held = [array for array in coordinator.held.values() if array is not None]
         return value, from_tasks(futures, sizes, work.results, held)

@@ -3,8 +3,9 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from contextlib import contextmanager
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -18,6 +19,17 @@ EMPTY_TIMEOUTS = 5
 """A cluster may have no worker for this many times `distgpu.worker-timeout`."""
 STALL_TIMEOUTS = 30
 """A worker that the job needs may get nothing done for this many."""
+
+
+@contextmanager
+def releasing_on_error(arrays: Any) -> Iterator[None]:
+    """An error's traceback may be kept, as in a notebook, and its futures would stay wanted."""
+    try:
+        yield
+    except BaseException:
+        for future in futures_of(arrays):
+            future.release()
+        raise
 
 
 class Watch:
@@ -133,6 +145,12 @@ class Watch:
             self.limit_vacancy(staffed)
             self.limit_silence()
         self.require_computed(arrays, name)
+
+    def compute(self, arrays: Any, name: str) -> Any:
+        """Persist Dask arrays and wait for them. If one task fails, no further one is begun."""
+        with releasing_on_error(held := self.persist(arrays)):
+            self.finish(held, name)
+        return held
 
     def require_computed(self, arrays: Any, name: str) -> None:
         for future in futures_of(arrays):

@@ -1,5 +1,7 @@
 """Failed reads, exhausted memory, and input that is lost or changes."""
 
+from unittest.mock import patch
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -8,12 +10,16 @@ from distributed import futures_of, wait
 
 import distgpu
 from distgpu.backend.select import resolve_backend
+from distgpu.formats.saved import write_result
 from distgpu.runtime.dataset import RETRY_SECONDS
 from distgpu.runtime.keeper import MOST_SETBACKS
+from distgpu.runtime.results import write_arrays
 from distgpu.runtime.settings import backend_setting
 from tests.faults import traps
+from tests.faults.fleet import eventually
 from tests.faults.jobs import X, assert_workers_are_freed, fit, in_background, undisturbed
 from tests.faults.traps import die, fail_to_read, run_out_of_memory, work_on
+from tests.formats.helpers import assert_holds_only, saved_version
 from tests.oracles import assert_same_arrays, assert_same_fit, store
 
 ACCUMULATE = f"distgpu.backend.{resolve_backend(backend_setting())}:accumulate"
@@ -146,3 +152,31 @@ def test_returned_arrays_survive_the_loss_of_every_worker(fleet, client, path, f
     fleet.add()
     assert_same_fit(model, undisturbed())
     assert_same_arrays(found, distgpu.nearest(X, X[:9]))
+
+
+def _fail_first_or_wait(chunk, trap):
+    """The first chunk fails once another is being made, and the others wait for the test."""
+    if chunk[0] == 0:
+        eventually(lambda: (trap.folder / "begun").exists())
+        raise RuntimeError("the first chunk")
+    (trap.folder / "begun").touch()
+    traps.hang(trap)
+    return chunk
+
+
+def test_a_failed_save_stops_its_tasks_and_late_writes_spoil_nothing(client, new_trap, tmp_path):
+    def save(array):
+        with write_result(path, "kmeans", {}, {"version": 2}) as writer:
+            write_arrays(writer, {"labels": array})
+
+    path, trap = tmp_path / "runs/result", new_trap(None, None)
+    save(np.full(5, 2))
+    with patch("distgpu.formats.saved.CHUNK_BYTES", 8), pytest.raises(RuntimeError) as kept:
+        save(da.arange(2, chunks=1).map_blocks(_fail_first_or_wait, trap, meta=np.arange(0)))
+    assert "the first chunk" in str(kept.value)
+    eventually(lambda: not client.futures)
+    trap.release()
+    assert_workers_are_freed(client)
+    assert saved_version(path) == 2
+    save(np.full(5, 2))
+    assert_holds_only(str(path.parent), str(path), 2)
