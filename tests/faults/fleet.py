@@ -29,9 +29,12 @@ def eventually(condition):
 
 
 def spawn(function, *args):
-    """Call a function in a new process, which does not outlive this one."""
+    """Call a function in a new process, which does not outlive this one.
+
+    A process has only one fork server, so every test that forks must come through here.
+    """
     FORKS.set_forkserver_preload(["tests.faults.warm"])
-    process = FORKS.Process(target=_child, args=(function, *args))
+    process = FORKS.Process(target=_child, args=(dict(os.environ), function, *args))
     process.start()
     return process
 
@@ -41,12 +44,14 @@ def end(process):
     process.join()
 
 
-def _child(function, *args):
+def _child(environment, function, *args):
     def follow_parent():
         multiprocessing.parent_process().join()
         os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()
+    os.environ.clear()
+    os.environ.update(environment)
     logging.disable(logging.CRITICAL)
     function(*args)
 

@@ -12,7 +12,10 @@ import dask.config
 import distgpu
 from tests.oracles import gaussian, store
 
-for module in ("dask.array", "distgpu.runtime.coordinator", "distgpu.runtime.checkpoint", "pytest"):
+for module in (
+    *("dask.array", "distgpu.runtime.coordinator", "distgpu.runtime.checkpoint", "pytest"),
+    *("tests.formats.processes", "tests.workflow.hooked"),
+):
     import_module(module)
 
 with dask.config.set({"distgpu.backend": "cpu"}), tempfile.TemporaryDirectory() as folder:

@@ -42,6 +42,8 @@ def bucket(s3_server, monkeypatch):
         monkeypatch.delenv(name)
     for name, value in s3_server.items():
         monkeypatch.setenv(name, value)
+    # Or s3fs asks for each object's size before it reads it, which is a third of all requests.
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"max_concurrency": 1})
     url = f"s3://{uuid.uuid4().hex}"
     fsspec.filesystem("s3").mkdir(url)
     return url

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import multiprocessing
 import os
 import signal
 import sys
@@ -14,27 +13,13 @@ from s3fs import S3FileSystem
 from distgpu.formats.saved import remove_result
 from tests.formats.helpers import save
 
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload([__name__, "pytest"])
 _DISK_STEPS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "fcntl.flock"}
 _S3_STEPS = {"put_object", "copy_object", "delete_object"}
-
-
-def start(function, *args):
-    process = CONTEXT.Process(target=_run, args=(dict(os.environ), function, args), daemon=True)
-    process.start()
-    return process
 
 
 def exit_code(process):
     process.join()
     return process.exitcode
-
-
-def _run(environment, function, args):
-    os.environ.clear()
-    os.environ.update(environment)
-    function(*args)
 
 
 def save_second(path):

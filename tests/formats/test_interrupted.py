@@ -18,7 +18,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from distgpu.formats import heartbeat
 from distgpu.formats.location import Location
+from distgpu.formats.manifest import Manifest
 from distgpu.formats.saved import read_result, remove_result, remove_results, write_result
+from tests.faults.fleet import FORKS, spawn
 from tests.formats import processes
 from tests.formats.helpers import (
     assert_holds_only,
@@ -28,7 +30,7 @@ from tests.formats.helpers import (
     save_version_1,
     saved_version,
 )
-from tests.formats.processes import ACTIONS, CONTEXT, exit_code, start
+from tests.formats.processes import ACTIONS, exit_code
 
 on_object_store = pytest.mark.parametrize("folder", ["url"], indirect=True)
 
@@ -60,7 +62,7 @@ def test_a_kill_at_any_step_on_disk(tmp_path, action, expected):
         if action == "remove":  # An older result, as a kill after a save's second rename leaves.
             save(f"{folder}/older", 3)
             Path(folder, "older").rename(f"{folder}/.result.distgpu-earlier")
-        code = exit_code(start(processes.act_on_disk, action, path, step))
+        code = exit_code(spawn(processes.act_on_disk, action, path, step))
         seen.append(version_or_none(path))
         if action == "save":
             save(path, 3)
@@ -79,8 +81,8 @@ def test_a_save_beside_one_paused_at_any_step_on_disk(tmp_path):
         folder = f"{tmp_path}/{step}"
         path = f"{folder}/result"
         save(path, 1)
-        pipe, other_end = CONTEXT.Pipe()
-        process = start(processes.act_on_disk, "save", path, step, other_end)
+        pipe, other_end = FORKS.Pipe()
+        process = spawn(processes.act_on_disk, "save", path, step, other_end)
         if pipe.recv() == "done":
             break
         assert saved_version(path) in (1, 2)
@@ -101,7 +103,7 @@ def test_a_kill_at_any_write_on_s3(bucket, action, steps, expected):
     paths = [f"{bucket}/{step}/result" for step in range(steps)]
     for path in paths:
         save_version_1(path)
-    assert exit_code(start(processes.die_on_s3, action, bucket, steps)) == -signal.SIGKILL
+    assert exit_code(spawn(processes.die_on_s3, action, bucket, steps)) == -signal.SIGKILL
     assert changes(map(version_or_none, paths)) == expected
     if action == "save":
         assert_holds_only(paths[-1], paths[-1], 2)  # So the steps were all of them.
@@ -120,8 +122,8 @@ def test_racing_processes_all_succeed_and_never_mix(request, place, times):
     folder = str(request.getfixturevalue(place))
     path = f"{folder}/result"
     save(path, 1)
-    barrier = CONTEXT.Barrier(3)
-    writers = [start(processes.save_often, path, n, times, barrier) for n in (2, 3, 4)]
+    barrier = FORKS.Barrier(3)
+    writers = [spawn(processes.save_often, path, n, times, barrier) for n in (2, 3, 4)]
     while any(writer.is_alive() for writer in writers):
         try:
             saved_version(path)
@@ -129,6 +131,15 @@ def test_racing_processes_all_succeed_and_never_mix(request, place, times):
             assert "was replaced" in str(error)
     assert [exit_code(writer) for writer in writers] == [0, 0, 0]
     assert_holds_only(folder, path, saved_version(path))
+
+
+def test_a_result_that_others_keep_replacing_is_not_taken_for_foreign(tmp_path, monkeypatch):
+    save(path := tmp_path / "result", 1)
+    # Two looks in a row fall between another save's renames, when nothing is at the path.
+    read, missed = Manifest.read, [None, None]
+    monkeypatch.setattr(Manifest, "read", lambda place: missed.pop() if missed else read(place))
+    save(path, 2)
+    assert saved_version(path) == 2
 
 
 def fall_silent(path):
@@ -180,14 +191,13 @@ def test_a_heartbeat_lasts_as_long_as_its_save(folder, monkeypatch):
     monkeypatch.setattr(heartbeat, "_machine", lambda: None)
     monkeypatch.setattr(heartbeat, "_BEATS_PER_SILENCE", 6000)
     file = Location.of(f"{folder}/.heartbeat")
-    threads = set(threading.enumerate())
     with heartbeat.beating(file):
         fall_silent(folder)
         while json.loads(files(folder)[".heartbeat"] or "{}").get("machine"):
             pass
         assert heartbeat.is_beating(file)
     assert not heartbeat.is_beating(file)
-    assert set(threading.enumerate()) <= threads
+    assert "distgpu-heartbeat" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_s3_listings_are_never_stale(bucket):

@@ -1,10 +1,7 @@
 """Workflows that are killed, fail or meet each other, and are run again."""
 
 import signal
-import subprocess
-import sys
 import uuid
-from pathlib import Path
 
 import dask.config
 import fsspec
@@ -19,7 +16,10 @@ from distgpu.workflow import checkpoints
 from distgpu.workflow.execute import execute
 from distgpu.workflow.steps import read_workflow
 from distgpu.workflow.summary import summarize
+from tests.faults.fleet import FORKS, spawn
 from tests.formats.conftest import bucket, s3_server  # noqa: F401
+from tests.formats.processes import exit_code
+from tests.workflow import hooked
 from tests.workflow.helpers import (
     FIT,
     PREDICT,
@@ -31,26 +31,28 @@ from tests.workflow.helpers import (
 )
 
 SLOW_FIT = FIT | {"n_clusters": 20, "init": "random", "tol": 0, "max_iter": 4}
+SETTINGS = {"distgpu.snapshot-share": 1e9}
 COARSE = FIT | {"name": "coarse", "data": "$clusters.cluster_centers"}
 
 
 @pytest.fixture(autouse=True)
-def snapshot_every_round(monkeypatch):
-    monkeypatch.setenv("DASK_DISTGPU__SNAPSHOT_SHARE", "1e9")
-    with dask.config.set({"distgpu.snapshot-share": 1e9}):
+def snapshot_every_round():
+    with dask.config.set(SETTINGS):
         yield
 
 
-def start(action, moment, file):
-    command = [sys.executable, "-m", "tests.workflow.hooked", action, moment, "run", file]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes)
+def run_until(moment, action, file):
+    """A process that has reached this moment, the moments before it, and a pipe to it."""
+    pipe, other_end = FORKS.Pipe()
+    with other_end:
+        process = spawn(hooked.run_until, moment, action, other_end, file, SETTINGS)
+    return process, list(iter(pipe.recv, moment)), pipe
 
 
 def rounds_until_killed(moment, file):
-    process = start("die", moment, file)
-    moments = process.communicate()[0].splitlines()
-    assert process.returncode == -signal.SIGKILL
+    process, moments, _ = run_until(moment, "die", file)
+    assert exit_code(process) == -signal.SIGKILL
+    moments.append(moment)
     return [int(moment.split()[-1]) for moment in moments if moment.startswith("clusters round")]
 
 
@@ -129,12 +131,10 @@ def test_a_failure_to_remove_them_is_a_warning(tmp_path, rows, monkeypatch):
 
 def test_two_runs_that_save_at_once_both_succeed(tmp_path, rows):
     file = write_workflow(tmp_path, SLOW_FIT, PREDICT)
-    with start("wait", "half saved", file) as first, start("wait", "half saved", file) as second:
-        for process in (first, second):
-            assert "half saved\n" in iter(process.stdout.readline, "")
-        for process in (first, second):
-            process.stdin.close()
-        assert (first.wait(), second.wait()) == (0, 0)
+    runs = [run_until("half saved", "wait", file) for _ in range(2)]
+    for _, _, pipe in runs:
+        pipe.send("go on")
+    assert [exit_code(process) for process, _, _ in runs] == [0, 0]
     assert_undisturbed(tmp_path / "out", rows)
     assert contents(tmp_path / "out") == ["again", "clusters"]
 
