@@ -9,14 +9,15 @@ from sklearn.base import ClusterMixin
 from sklearn.utils.validation import check_is_fitted
 
 from distgpu.backend.arrays import to_host
+from distgpu.backend.density import Exits
 from distgpu.backend.metrics import Distance
 from distgpu.backend.precision import precision_for
 from distgpu.checks import require_choice, require_integer
 from distgpu.hdbscan import prediction
 from distgpu.hdbscan.centres import CENTRES, centroids, medoids
-from distgpu.hdbscan.hierarchy import Exits, Hierarchy, as_records, cut
+from distgpu.hdbscan.hierarchy import Hierarchy, as_records, cut
 from distgpu.hdbscan.jobs import RESULTS, Fitting, Order, cluster_table, fitting_graph, fitting_rows
-from distgpu.hdbscan.membership import Partings, exemplars
+from distgpu.hdbscan.membership import exemplars, partings_of
 from distgpu.hdbscan.parameters import checked_size, order_for, require_distance
 from distgpu.hdbscan.prediction import Blending, Placing, Space
 from distgpu.hdbscan.selection import Selection
@@ -153,7 +154,7 @@ class HDBSCAN(ClusterMixin, KeepsRows):
             return _no_memberships(rows)
         placing = self._placing(space := Space.of(self._distance, rows, fitted))
         ids, offsets = exemplars(self._tree, self.tree_labels_, placing.exits)
-        blending = Blending(space, Partings.of(self._tree, self.tree_labels_), offsets)
+        blending = Blending(space, partings_of(self._tree, self.tree_labels_), offsets)
         job = blending.job(rows, fitted, self._order.min_samples)
         blend = partial(prediction.blend_new, placing, blending, ids)
         return map_rows_lazily(job, blend, space.whole(fitted))[0]
@@ -166,7 +167,7 @@ class HDBSCAN(ClusterMixin, KeepsRows):
         ids, offsets = exemplars(self._tree, self.tree_labels_, exits)
         chosen = as_input(rows.data[ids], "the exemplars")
         space = Space.of(self._distance, rows, chosen)
-        blending = Blending(space, Partings.of(self._tree, self.tree_labels_), offsets)
+        blending = Blending(space, partings_of(self._tree, self.tree_labels_), offsets)
         blend = partial(prediction.blend_fitted, exits, blending)
         return map_rows_lazily(blending.job(rows, chosen, 0), blend, space.whole(chosen))[0]
 

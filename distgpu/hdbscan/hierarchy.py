@@ -4,7 +4,6 @@ Levels are distances, the inverses of the papers' lambdas. So equal rows need no
 shares that are taken of them hold at any scale.
 """
 
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from distgpu.backend.cpu.dendrogram import condense, link
-from distgpu.backend.protocol import Array
+from distgpu.backend.density import Exits, share
 
 
 class Hierarchy(NamedTuple):
@@ -23,13 +22,6 @@ class Hierarchy(NamedTuple):
     births: np.ndarray
     deaths: np.ndarray
     """The distance below which a cluster is apart, and that at which it splits or is gone."""
-
-
-class Exits(NamedTuple):
-    """For each row, the last cluster that it is in, and the distance below which it is not."""
-
-    clusters: Array
-    levels: Array
 
 
 def condensed(pairs: np.ndarray, heights: np.ndarray, least_size: int) -> tuple[Hierarchy, Exits]:
@@ -49,12 +41,6 @@ def condensed(pairs: np.ndarray, heights: np.ndarray, least_size: int) -> tuple[
 def lambdas(levels: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore", over="ignore"):
         return 1 / levels.astype(float)
-
-
-def share(xp: ModuleType, near: Array, far: Array) -> Array:
-    """`near / far`, but at most 1, which it also is if both are 0 or infinite."""
-    with np.errstate(all="ignore"):
-        return xp.where(near < far, near / far, 1)
 
 
 def stabilities(tree: Hierarchy, exits: Exits) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from distgpu.backend.density import Exits, Partings
 from distgpu.backend.metrics import EUCLIDEAN, Distance
 from distgpu.backend.precision import Precision, precision_for
 from distgpu.backend.protocol import Array, Backend
@@ -13,8 +14,6 @@ from distgpu.distances import views
 from distgpu.distances.knn import SEARCH_BYTES
 from distgpu.distances.neighbours import Search
 from distgpu.distances.pairwise import compared
-from distgpu.hdbscan.hierarchy import Exits
-from distgpu.hdbscan.membership import Partings, memberships
 from distgpu.hdbscan.reachability import Reachability
 from distgpu.hdbscan.selection import Selection
 from distgpu.runtime.block import Block
@@ -110,7 +109,7 @@ class Blending(NamedTuple):
             distances = compared(backend, values[own], exemplars, distance.measure, precision)
             nearest = backend.density.least_in_runs(distances, offsets)
             own_exits = Exits(exits.clusters[own], exits.levels[own])
-            out[own] = memberships(backend, partings, own_exits, nearest, are_new)
+            out[own] = backend.density.memberships(partings, own_exits, nearest, are_new)
         return out
 
 

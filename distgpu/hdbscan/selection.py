@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distgpu.backend.density import Exits, share
 from distgpu.backend.protocol import Array
-from distgpu.hdbscan.hierarchy import Exits, Hierarchy, share, stabilities
+from distgpu.hdbscan.hierarchy import Hierarchy, stabilities
 
 NOISE = -1
 

@@ -13,7 +13,7 @@ from scipy import sparse
 
 import distgpu
 from benchmarks.benchdata import embeddings
-from distgpu.backend.density import Edges
+from distgpu.backend.density import Edges, Exits, Partings
 from distgpu.backend.links import Links
 from distgpu.backend.lists import MEMBERS, Lists, Standing
 from distgpu.backend.metrics import DISTANCES, EUCLIDEAN, Terms
@@ -128,6 +128,8 @@ def hdbscan_workload():
     density, ones = get_backend("gpu").density, np.ones((1, 1), np.float32)
     density.lightest_edges(Edges(np.zeros((1, 1), np.int32), ones), np.zeros(1, np.int32), 1)
     density.least_in_runs(ones, np.arange(2))
+    first = np.zeros(1, np.int32)
+    density.memberships(Partings(ones, first, ones[0], ones[0]), Exits(first, ones[0]), ones, True)
 
 
 def umap_workload():

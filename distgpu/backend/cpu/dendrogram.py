@@ -6,6 +6,7 @@ Each step depends on the one before, so both backends run these on the host.
 import numpy as np
 
 from distgpu.backend.cpu.device import compiled
+from distgpu.backend.density import NESTED
 
 
 @compiled
@@ -70,3 +71,20 @@ def condense(
         if is_split:
             splits[n_splits], n_splits = edge, n_splits + 1
     return clusters, exits, splits[:n_splits]
+
+
+@compiled
+def parting_levels(parents: np.ndarray, births: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """For each cluster and each chosen one, the birth of the first's branch away from the other."""
+    holds = np.zeros((len(parents), len(chosen)), np.bool_)
+    for column, cluster in enumerate(chosen):
+        while cluster:
+            holds[cluster, column], cluster = True, parents[cluster]
+    holds[0] = True
+    levels = np.full(holds.shape, NESTED, births.dtype)
+    for cluster in range(1, len(parents)):
+        parent = parents[cluster]
+        for column in range(len(chosen)):
+            parts_here = holds[parent, column] and not holds[cluster, column]
+            levels[cluster, column] = births[cluster] if parts_here else levels[parent, column]
+    return levels

@@ -1,9 +1,9 @@
-"""The lightest edges between components, and the nearest exemplar of each cluster."""
+"""The lightest edges between components, and the soft memberships of rows in clusters."""
 
 import numpy as np
 
 from distgpu.backend.cpu.device import compiled
-from distgpu.backend.density import Edges
+from distgpu.backend.density import LEAST_GAP, NESTED, Edges, Exits, Partings, share
 
 
 @compiled
@@ -32,3 +32,21 @@ def lightest_edges(edges: Edges, components: np.ndarray, count: int) -> np.ndarr
 
 def least_in_runs(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return np.minimum.reduceat(values, offsets[:-1], axis=1)
+
+
+def memberships(
+    partings: Partings, exits: Exits, distances: np.ndarray, are_new: bool
+) -> np.ndarray:
+    levels = partings.levels[partings.places[exits.clusters]]
+    levels = np.where(levels == NESTED, exits.levels[:, None], levels)
+    nearness = share(np, distances.min(axis=1, keepdims=True), distances)
+    nearness = nearness.clip(np.finfo(distances.dtype).tiny)
+    lateness = share(np, partings.deaths[exits.clusters][:, None], levels)
+    if are_new:
+        scores = 2 / (1 - lateness).clip(LEAST_GAP)
+        weights = np.sqrt(nearness) * np.exp(scores - scores.max(axis=1, keepdims=True))
+    else:
+        weights = nearness * np.exp(np.exp(-1 / lateness.clip(LEAST_GAP)))
+    peaks = np.minimum(partings.chosen_deaths[levels.argmin(axis=1)], exits.levels)
+    in_any = share(np, peaks, levels.min(axis=1))
+    return weights * (in_any / weights.sum(axis=1))[:, None]
