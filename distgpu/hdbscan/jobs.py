@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.cpu.dendrogram import point_away_from_first
+from distgpu.backend.cpu.dendrogram import Node, point_away_from_first
 from distgpu.backend.metrics import EUCLIDEAN, Distance
 from distgpu.backend.precision import power_of_two, precision_for
 from distgpu.backend.protocol import Array
@@ -118,7 +118,7 @@ def cluster_table(
     forest = _spanning_forest(table, order, source(table, table.shelves.room - held_bytes))
     report(Advanced("condensing"))
     rising = table.backend.xp.argsort(forest.heights, kind="stable")
-    pairs, heights = to_host(forest.pairs[rising]).astype(np.int64), to_host(forest.heights[rising])
+    pairs, heights = to_host(forest.pairs[rising]).view(Node), to_host(forest.heights[rising])
     point_away_from_first(pairs)
     tree, exits = condensed(pairs, heights, order.min_cluster_size)
     labels = select(tree, exits, order.rule)

@@ -8,22 +8,33 @@ import numpy as np
 from distgpu.backend.cpu.device import compiled
 from distgpu.backend.density import NESTED
 
+Node = np.uint32
+"""The loops wait on memory, and Numba need not check an index that has no sign."""
+STAYS = ~Node(0)
+
 
 @compiled
 def point_away_from_first(pairs: np.ndarray) -> None:
-    """Put first each edge's end that is nearer to row 0, by plucking the tree's leaves."""
-    degrees, left = np.zeros(len(pairs) + 1, np.int64), np.zeros(len(pairs) + 1, np.int64)
+    """Put first each edge's end that is nearer to row 0, by plucking the tree's leaves.
+
+    A row keeps the XOR of its edges and that of its neighbours. A leaf has one of each.
+    """
+    rows = np.zeros((len(pairs) + 1, 3), Node)
+    degrees, edges, neighbours = rows[:, 0], rows[:, 1], rows[:, 2]
     for edge in range(len(pairs)):
-        for row in pairs[edge, 0], pairs[edge, 1]:
+        for side in range(2):
+            row = pairs[edge, side]
             degrees[row] += 1
-            left[row] ^= edge  # which comes to a leaf's one edge
-    for start in range(1, len(degrees)):
-        leaf = start
+            edges[row] ^= edge
+            neighbours[row] ^= pairs[edge, 1 - side]
+    for start in range(1, len(rows)):
+        leaf = Node(start)
         while leaf and degrees[leaf] == 1:
-            edge = left[leaf]
-            stem = pairs[edge, 0] + pairs[edge, 1] - leaf
+            edge, stem = edges[leaf], neighbours[leaf]
             pairs[edge, 0], pairs[edge, 1] = stem, leaf
-            degrees[leaf], degrees[stem], left[stem] = 0, degrees[stem] - 1, left[stem] ^ edge
+            degrees[leaf], degrees[stem] = 0, degrees[stem] - 1
+            edges[stem] ^= edge
+            neighbours[stem] ^= leaf
             leaf = stem
 
 
@@ -31,17 +42,25 @@ def point_away_from_first(pairs: np.ndarray) -> None:
 def link(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The two nodes that each edge joins into node `n + edge`, and the size of every node."""
     n_rows = len(pairs) + 1
-    above, sizes = np.arange(2 * n_rows - 1), np.ones(2 * n_rows - 1, np.int64)
-    children = np.empty((len(pairs), 2), np.int64)
+    above, tops = np.arange(n_rows, dtype=Node), np.arange(n_rows, dtype=Node)
+    children, sizes = np.empty((len(pairs), 2), Node), np.ones(2 * n_rows - 1, Node)
     for edge in range(len(pairs)):
-        for side in range(2):
-            node = pairs[edge, side]
-            while above[node] != node:
-                above[node] = above[above[node]]
-                node = above[node]
-            children[edge, side], above[node] = node, n_rows + edge
-        sizes[n_rows + edge] = sizes[children[edge, 0]] + sizes[children[edge, 1]]
+        first, second = _leader(above, pairs[edge, 0]), _leader(above, pairs[edge, 1])
+        left, right = tops[first], tops[second]
+        children[edge, 0], children[edge, 1] = left, right
+        sizes[n_rows + edge] = sizes[left] + sizes[right]
+        larger, smaller = (first, second) if sizes[left] >= sizes[right] else (second, first)
+        above[smaller], tops[larger] = larger, n_rows + edge
     return children, sizes
+
+
+@compiled(inline="always")
+def _leader(above: np.ndarray, row: int) -> int:
+    """The row that stands for all those that have been joined to this one."""
+    while above[row] != row:
+        above[row] = above[above[row]]
+        row = above[row]
+    return row
 
 
 @compiled
@@ -50,13 +69,13 @@ def condense(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Walk down the dendrogram, breadth first, and split a cluster where both parts are large.
 
-    Returns each node's cluster, the edge at which it left that (or -1), and the edges that split.
+    Returns each node's cluster, the edge at which it left that, and the edges that split.
     Split `s` makes clusters `2s + 1` and `2s + 2`. No edge before `first_split` makes any.
     """
     n_rows, n_splits, queued = len(children) + 1, 0, 1
-    clusters, exits = np.zeros(len(sizes), np.int64), np.zeros(len(sizes), np.int64)
-    queue, splits = np.zeros(n_rows - 1, np.int64), np.zeros(n_rows // 2, np.int64)
-    queue[0], exits[-1] = n_rows - 2, -1
+    clusters, exits = np.zeros(len(sizes), Node), np.zeros(len(sizes), Node)
+    queue, splits = np.zeros(n_rows - 1, Node), np.zeros(n_rows // 2, np.int64)
+    queue[0], exits[-1] = n_rows - 2, STAYS
     for turn in range(n_rows - 1):
         edge = queue[turn]
         node, smaller = n_rows + edge, min(sizes[children[edge, 0]], sizes[children[edge, 1]])
@@ -64,7 +83,7 @@ def condense(
         for side in range(2):
             child = children[edge, side]
             clusters[child] = 2 * n_splits + 1 + side if is_split else clusters[node]
-            leaves_here = exits[node] < 0 and sizes[child] < least_size
+            leaves_here = exits[node] == STAYS and sizes[child] < least_size
             exits[child] = edge if leaves_here else exits[node]
             if child >= n_rows:
                 queue[queued], queued = child - n_rows, queued + 1
