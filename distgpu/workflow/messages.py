@@ -39,7 +39,9 @@ def one_line(text: str) -> str:
 
 
 def paragraph(title: str, lines: Iterable[tuple[str, str]]) -> str:
-    return "\n".join([title, *(f"  {label:<9} {one_line(text)}" for label, text in lines)])
+    lines = list(lines)
+    width = max([9, *(len(label) for label, _ in lines)])
+    return "\n".join([title, *(f"  {label:<{width}} {one_line(text)}" for label, text in lines)])
 
 
 def _explain(error: Exception) -> str:
