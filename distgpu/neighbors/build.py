@@ -1,6 +1,5 @@
 """Build a graph: exact search within cells, then NN-descent, until a sample shows the recall."""
 
-from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from distgpu.neighbors.cell_search import LEAST_COVERED, CellSearch, Progress
 from distgpu.neighbors.cells import MOST_OVERLAP, least_overlaps, shares_covered
 from distgpu.neighbors.costs import FIRST_SHARE
 from distgpu.neighbors.descent import SAMPLED, descend
+from distgpu.runtime.peers import cached_together
 from distgpu.runtime.progress import Advanced, report
 
 MENDED = 4
@@ -36,7 +36,7 @@ class Builder:
     def run(self) -> Progress:
         return self.search.run(self.step)
 
-    @cached_property
+    @cached_together
     def _audit(self) -> Audit:
         return Audit.of(self._book)
 

@@ -1,7 +1,6 @@
 """Overlapping cells: centres from k-means on a sample, and each row with its nearest few."""
 
 import math
-from functools import cached_property
 from operator import add
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from distgpu.distances.copies import find_copies
 from distgpu.kmeans.lloyd import Options, fit_aside
 from distgpu.neighbors.book import Book
 from distgpu.neighbors.costs import PADDING
+from distgpu.runtime.peers import cached_together
 from distgpu.runtime.shelves import SORTING_BYTES, Shelf
 
 MOST_OVERLAP = 8
@@ -89,7 +89,7 @@ class Cells:
     def _sampled(self) -> int:
         return min(COPIES_SAMPLE, sample_rows(self._book.table.n_rows, self._count))
 
-    @cached_property
+    @cached_together
     def _repeats(self) -> np.ndarray:
         """The cells of the sampled rows that repeat another of them."""
         book, ids = self._book, self._book.sample(self._sampled, COPIES)

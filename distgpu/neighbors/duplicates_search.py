@@ -7,7 +7,6 @@ always meet, so they are left out of the count, where many would hide the misses
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from distgpu.neighbors.audit import STANDARD_ERRORS, Audit, in_parts, least_samp
 from distgpu.neighbors.book import Book
 from distgpu.neighbors.cell_search import LEAST_COVERED, CellSearch, Progress
 from distgpu.neighbors.cells import least_overlaps, nearest_cells, shares_covered
+from distgpu.runtime.peers import cached_together
 
 ROW_BYTES, CHECKED_PAIRS = 64, 4096
 
@@ -75,7 +75,7 @@ class DuplicateFinder:
         recall = min(state.recall, float(least))
         return state._replace(attempts=other.attempts, overlap=0, recall=recall)
 
-    @cached_property
+    @cached_together
     def _sampled(self) -> _Pairs:
         """The sample's duplicates, and if they are few, the rows that come nearest to being one."""
         rows, (costs, ids) = Audit.of(self._book)

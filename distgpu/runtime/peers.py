@@ -4,12 +4,26 @@ All of them run the same algorithm, so each makes the same calls here in the sam
 """
 
 from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import nullcontext
+from functools import cached_property
 from itertools import count, pairwise
 from typing import Any, Protocol, TypeVar
 
 from distgpu.runtime.inputs import BadRowError
 
 T = TypeVar("T")
+
+
+class cached_together(cached_property[T]):
+    """A cached property that waits for other workers.
+
+    Python 3.11's holds one lock for all the objects of a class. Two jobs on one worker, or two
+    workers in one process, would then wait for each other forever.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        super().__init__(compute)
+        self.lock = nullcontext()
 
 
 class Post(Protocol):

@@ -15,7 +15,7 @@ from distgpu.runtime.block import Block
 from distgpu.runtime.columns import Columns, RowFunction
 from distgpu.runtime.inputs import as_input
 from distgpu.runtime.job import Job, OutgrownError, Work
-from distgpu.runtime.peers import Peers
+from distgpu.runtime.peers import Peers, cached_together
 from distgpu.runtime.shard import Shard
 from distgpu.runtime.shelf_snapshots import KeptShelves
 from distgpu.runtime.shelves import RowResults, Shelf, Shelves
@@ -51,7 +51,7 @@ class Table:
         """This worker's blocks that stay on its device, once they have been read."""
         return self._shard.resident
 
-    @cached_property
+    @cached_together
     def shelves(self) -> Shelves:
         return Shelves(self._shard, self.peers)
 

@@ -5,7 +5,7 @@ corrections. A block finds every copy of a repeated eigenvalue, where one vector
 """
 
 import math
-from functools import cached_property, partial
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 from distgpu.backend.cpu.device import on_one_thread
 from distgpu.backend.protocol import COLUMN_STEP, Array
 from distgpu.runtime.chance import START, uniform
+from distgpu.runtime.peers import cached_together
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.spread import Tiles
 from distgpu.spectral.affinity import Laplacian
@@ -142,7 +143,7 @@ class Solver:
             found[tile] -= matmul(settled[tile], shared)
         return found
 
-    @cached_property
+    @cached_together
     def _hierarchy(self) -> Hierarchy:
         return Hierarchy(self._laplacian.sparse(), self._roots, self._seed)
 

@@ -9,8 +9,10 @@ import pytest
 import zarr
 from distributed import Client, LocalCluster
 from distributed.diagnostics.plugin import SchedulerPlugin
+from numpy.testing import assert_array_equal
 
 import distgpu
+from distgpu import knn_graph
 from distgpu.runtime import progress
 from distgpu.runtime.local_cluster import LOOPBACK
 from distgpu.runtime.memory import Room
@@ -79,6 +81,8 @@ def test_workers_that_are_threads(events, tmp_path, monkeypatch):
     # Large enough that arrays travel beside their pickles, and so are shared between the threads.
     rows, options = gaussian(3000, 200), {"n_clusters": 300, "max_iter": 3}
     expected, path = fit(rows, **options), store(tmp_path / "x", rows)
+    graph = knn_graph(narrow := gaussian(3000, 3), 5, method="nn_descent")
+    monkeypatch.setattr("distgpu.runtime.placement._sending_seconds", lambda job: 0)
     ports = {"dashboard_address": f"{LOOPBACK}:0", "worker_dashboard_address": f"{LOOPBACK}:0"}
     with (
         LocalCluster(n_workers=3, threads_per_worker=1, processes=False, **ports) as cluster,
@@ -86,7 +90,10 @@ def test_workers_that_are_threads(events, tmp_path, monkeypatch):
     ):
         assert_same_fit(fit(path, **options), expected)
         assert_same_fit(fit(da.from_array(rows, chunks=700).persist(), **options), expected)
-    assert events.worker_counts == [3, 3]
+        # Workers that wait for one another must hold no lock that their process shares.
+        found = in_background(knn_graph, da.from_array(narrow), 5, method="nn_descent")()
+        assert_array_equal(found.indices, graph.indices)
+    assert events.worker_counts == [3, 3, 3]
 
 
 class _Census(SchedulerPlugin):

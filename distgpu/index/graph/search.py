@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from operator import add
 
 import numpy as np
@@ -15,6 +14,7 @@ from distgpu.index.graph.walking import Walker, walking_bytes
 from distgpu.index.ids import is_among
 from distgpu.neighbors.book import searching_bytes
 from distgpu.neighbors.lists import best_of_workers
+from distgpu.runtime.peers import cached_together
 from distgpu.runtime.shelves import Shelf, runs
 
 WIDEST_FILTERED = 1024
@@ -49,11 +49,11 @@ class Searcher:
         costs, rows = Neighbours.stacked(self._xp, parts)
         return Found(costs, rows, self._ids_of(rows))
 
-    @cached_property
+    @cached_together
     def _n_allowed(self) -> int:
         return self._walker.peers.fold(lambda: sum(map(len, self._allowed_rows())), add)
 
-    @cached_property
+    @cached_together
     def _probes(self) -> int:
         """With `allow`, enough for as many allowed rows as were asked for, or 0 for no walk."""
         k, probes = self._wish.k, self._wish.n_probes
