@@ -50,9 +50,11 @@ class Pace(NamedTuple):
 
 
 class Operations(Protocol):
-    @property
     def fft(self) -> ModuleType:
-        """With NumPy's `rfftn` and `irfftn`."""
+        """With SciPy's `rfftn` and `irfftn`."""
+
+    def ends(self, positions: Array) -> tuple[float, float]:
+        """The lowest and the highest coordinate. If any is NaN, one of these is not finite."""
 
     def attract(self, affinities: Csr, positions: Array, costs: Array | None = None) -> Array:
         """Each point's offsets from its neighbours, times affinity and similarity, summed.

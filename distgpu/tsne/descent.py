@@ -32,8 +32,8 @@ class Layout(NamedTuple):
     positions: Array
     velocities: Array
     gains: Array
-    origin: int
-    """A digest of the indices and the start. The distances alone choose a snapshot."""
+    digest: int
+    """A digest of the indices and the start, since a snapshot is found by the distances alone."""
     steps: int = 0
     is_early: bool = True
     divergence: float = 0.0
@@ -81,7 +81,7 @@ class Descent:
 
     def forces(self, positions: Array, costs: Array | None = None) -> tuple[Array, Array]:
         """The attraction and the repulsion. A GPU works on the first while the second is queued."""
-        low, high = self._xp.stack([positions.min(), positions.max()]).tolist()
+        low, high = self._operations.ends(positions)
         if not -FARTHEST < low <= high < FARTHEST:
             raise ValueError(
                 f"The layout has a coordinate beyond {FARTHEST:g}. Lower learning_rate or "

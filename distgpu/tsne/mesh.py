@@ -34,6 +34,7 @@ class Convolution:
 
     def __init__(self, backend: Backend) -> None:
         self._xp, self._operations = backend.xp, backend.tsne
+        self._fft = backend.tsne.fft()
         self._last_spectra = lru_cache(1)(self._spectra)
 
     def __call__(self, positions: Array, mesh: Mesh) -> Array:
@@ -41,21 +42,23 @@ class Convolution:
         operations, axes = self._operations, tuple(range(-positions.shape[1], 0))
         charges = operations.spread(positions, mesh)
         kernels = self._last_spectra(mesh.spacing, charges.shape, charges.dtype)
-        fields = operations.fft.irfftn(kernels * operations.fft.rfftn(charges), charges.shape, axes)
+        spectra = kernels * self._fft.rfftn(charges)
+        fields = self._fft.irfftn(spectra, charges.shape, axes, norm="forward", overwrite_x=True)
         repulsion = operations.interpolate(fields, positions, mesh)
         repulsion[-1] -= 1  # each point has met itself
         return repulsion
 
     def _spectra(self, spacing: float, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-        """Of the force along each axis, and of the similarity."""
+        """Of the force along each axis, and of the similarity. They carry the transform's scale."""
         xp, side, axes = self._xp, shape[0], tuple(range(-len(shape), 0))
         turns = np.fft.fftfreq(side)
         offsets = xp.meshgrid(
             *[xp.asarray(turns * side * spacing, dtype)] * len(axes), indexing="ij"
         )
         similarity = 1 / (1 + sum(offset * offset for offset in offsets))
-        kernels = xp.stack([*(offset * similarity * similarity for offset in offsets), similarity])
-        spectra = self._operations.fft.rfftn(kernels, shape, axes)
+        kernels = *(offset * similarity * similarity for offset in offsets), similarity
+        # One by one, so that they share the charges' plan, which is slow to make on a GPU.
+        spectra = xp.stack([self._fft.rfftn(kernel, norm="forward") for kernel in kernels])
         blur = xp.asarray(np.sinc(turns) ** (2 * STENCIL), dtype)
         for axis in axes:
             spectra /= blur[: spectra.shape[axis]].reshape(-1, *[1] * (-1 - axis))

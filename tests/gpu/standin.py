@@ -8,6 +8,7 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
+import scipy.fft
 
 card = {"name": b"stand-in", "major": 9, "minor": 0, "multiProcessorCount": 2}
 
@@ -125,6 +126,7 @@ def interpreting(architecture=90):
         mock.patch.dict(card, major=architecture // 10, minor=architecture % 10),
         mock.patch("distgpu.backend.gpu.launch.Kernel.__call__", launch),
         mock.patch("distgpu.backend.gpu.screen.product", _library_product),
+        mock.patch("distgpu.backend.gpu.tsne.fft", lambda: scipy.fft),
         mock.patch("distgpu.backend.gpu.screen._prefetch", lambda pointers: None),
         mock.patch("distgpu.backend.gpu.sift._store_in_place", lambda *args: tl.store(*args)),
         mock.patch("triton.language.extra.libdevice.fast_dividef", lambda x, y: x / y),

@@ -143,7 +143,7 @@ def tsne_workload():
     backend, positions = get_backend("gpu"), np.eye(2, dtype=np.float32)
     affinities = Csr(np.arange(3), np.int32([1, 0]), np.float32([0.5, 0.5]))
     attraction = backend.tsne.attract(affinities, positions, np.empty(2, np.float32))
-    Convolution(backend)(positions, mesh_over(0, 1))
+    Convolution(backend)(positions, mesh_over(*backend.tsne.ends(positions)))
     repulsion = Repulsion(backend, "exact", 0)(positions, 0, 1)
     backend.tsne.move(Motion(*np.stack([positions] * 3)), attraction, repulsion, Pace(1, 0, 1))
 

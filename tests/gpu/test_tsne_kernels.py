@@ -66,6 +66,19 @@ def test_the_mesh_is_the_same_in_any_order_of_the_points(both, n_axes, dtype):
 
 
 @pytest.mark.parametrize(("n_axes", "dtype"), FORMS)
+def test_the_ends_show_a_nan(both, n_axes, dtype):
+    positions = gaussian(2500, n_axes, dtype) + 9
+    positions[-1, -1] = 2
+
+    def ends():
+        return current().tsne.ends(current().asarray(positions))
+
+    assert both(ends) == [(2, positions.max())] * 2
+    positions[7, 1] = np.nan
+    assert not np.isfinite(both(ends)).all(axis=1).any()
+
+
+@pytest.mark.parametrize(("n_axes", "dtype"), FORMS)
 def test_a_step(both, n_axes, dtype):
     *state, attraction = (gaussian(300, n_axes, dtype, seed) for seed in range(4))
     repulsion = abs(gaussian(n_axes + 1, 300, dtype)) * np.array([[300]] * n_axes + [[1]], dtype)

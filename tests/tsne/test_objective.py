@@ -171,3 +171,12 @@ def test_a_wider_angle_trades_accuracy():
     found = (Repulsion(cpu, "barnes_hut", angle)(positions, *ends) for angle in (0.2, 0.5))
     narrow, usual = (np.linalg.norm(own[:-1] - forces) / np.linalg.norm(forces) for own in found)
     assert 1e-4 < narrow < usual < 0.03
+
+
+def test_the_divergence_counts_rows_that_lie_on_one_another(backend):
+    """scikit-learn's tree leaves such pairs out, and its figure is then too low."""
+    X = gaussian(4, 3).repeat(10, axis=0)
+    model = TSNE(perplexity=13, max_iter=250, method="barnes_hut", angle=0).fit(X)
+    affinities = _t_sne._joint_probabilities(squareform(pdist(X, "sqeuclidean")), 13, 0)
+    similarities = 1 / (1 + pdist(model.embedding_, "sqeuclidean"))
+    assert model.kl_divergence_ == pytest.approx(entropy(affinities, similarities), abs=1e-3)

@@ -1,9 +1,10 @@
 """The operations of a t-SNE layout."""
 
 import math
+from types import ModuleType
 
 import numpy as np
-from scipy import fft as fft
+import scipy.fft
 
 from distgpu.backend.cpu.device import blocks, compiled, side_by_side
 from distgpu.backend.protocol import Csr
@@ -25,6 +26,14 @@ Axes = tuple[int, ...]
 CELLS_MET = 256
 """About how many a point meets in a tree."""
 TINY = float(np.finfo(float).tiny)
+
+
+def fft() -> ModuleType:
+    return scipy.fft
+
+
+def ends(positions: np.ndarray) -> tuple[float, float]:
+    return float(positions.min()), float(positions.max())
 
 
 @compiled(inline="always")

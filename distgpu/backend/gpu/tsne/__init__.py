@@ -1,9 +1,7 @@
 """The operations of a t-SNE layout. They add in other orders than the CPU's, but in fixed ones."""
 
-from cupy import fft
-
 from distgpu.backend.gpu.tsne.forces import attract, repel
-from distgpu.backend.gpu.tsne.mesh import interpolate, spread
-from distgpu.backend.gpu.tsne.motion import move
+from distgpu.backend.gpu.tsne.mesh import fft, interpolate, spread
+from distgpu.backend.gpu.tsne.motion import ends, move
 
-__all__ = ["attract", "fft", "interpolate", "move", "repel", "spread"]
+__all__ = ["attract", "ends", "fft", "interpolate", "move", "repel", "spread"]

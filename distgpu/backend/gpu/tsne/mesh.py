@@ -1,5 +1,8 @@
 """Points to a mesh's nodes, and back. Nodes add their shares in fixed point, so in any order."""
 
+from importlib import import_module
+from types import ModuleType
+
 import cupy as cp
 import triton
 import triton.language as tl
@@ -14,6 +17,11 @@ from distgpu.backend.tsne import STENCIL, Mesh
 POINTS, NODES = tl.constexpr(64), tl.constexpr(STENCIL)
 WHOLE = tl.constexpr(2.0**31)
 """One point, in fixed point."""
+
+
+def fft() -> ModuleType:
+    """It calls cuFFT directly, where `cupy.fft` may go through nvmath. It is slow to import."""
+    return import_module("cupyx.scipy.fft")
 
 
 @triton.jit
@@ -83,7 +91,7 @@ def _at_points(kernel: Kernel, positions: Array, mesh: Mesh, *args: Array) -> No
 def spread(positions: Array, mesh: Mesh) -> Array:
     totals = cp.zeros((mesh.side,) * positions.shape[1], cp.int64)
     _at_points(_spread, positions, mesh, totals)
-    return totals.astype(positions.dtype) * (1 / WHOLE.value)
+    return cp.multiply(totals, 1 / WHOLE.value, dtype=positions.dtype)
 
 
 def interpolate(fields: Array, positions: Array, mesh: Mesh) -> Array:

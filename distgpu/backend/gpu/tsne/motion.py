@@ -1,16 +1,18 @@
-"""One step of the descent, in one launch."""
+"""One step of the descent, and how far the points then reach, in one launch each."""
 
 import cupy as cp
 import triton.language as tl
 
 from distgpu.backend import tsne
+from distgpu.backend.arrays import to_host
 from distgpu.backend.gpu.arithmetic import as_bits, from_bits
 from distgpu.backend.gpu.launch import Kernel, ceil_div
+from distgpu.backend.gpu.rows import INFINITY, tile_slots
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array
 from distgpu.backend.tsne import Motion, Pace, degrees_of_freedom
 
-VALUES = tl.constexpr(512)
+VALUES, SCANNED = tl.constexpr(512), tl.constexpr(4096)
 GAIN_RISE, GAIN_FALL = tl.constexpr(tsne.GAIN_RISE), tl.constexpr(tsne.GAIN_FALL)
 LEAST_GAIN = tl.constexpr(tsne.LEAST_GAIN)
 
@@ -58,3 +60,20 @@ def move(motion: Motion, attraction: Array, repulsion: Array, pace: Pace) -> Arr
         FACTOR=2 + 2 / degrees_of_freedom(width),
     )
     return out
+
+
+@Kernel
+def _ends(out: tl.tensor, positions: tl.tensor, count: tl.tensor) -> None:
+    places, _ = tile_slots(tl.program_id(0), count, SCANNED)
+    values = tl.load(positions + places)
+    values = tl.where(values == values, values, INFINITY)
+    tl.store(out + 2 * tl.program_id(0), tl.min(values))
+    tl.store(out + 2 * tl.program_id(0) + 1, tl.max(values))
+
+
+def ends(positions: Array) -> tuple[float, float]:
+    """The host has to wait for them anyway, so it takes the ends of the programs' ends."""
+    out = cp.empty((ceil_div(positions.size, SCANNED.value), 2), positions.dtype)
+    _ends(len(out), out, positions, positions.size, num_warps=8)
+    found = to_host(out)
+    return float(found.min()), float(found.max())
