@@ -1,5 +1,6 @@
 """Exact neighbours, against a stable sort of the whole matrix."""
 
+import sys
 import tracemalloc
 
 import dask.config
@@ -53,6 +54,39 @@ def test_each_metric(
         assert_allclose(distances**power, expected**power, rtol=1e-5, atol=5e-6 * is_absolute)
     assert (np.lexsort((indices, distances)) == np.arange(k)).all()
     assert all(len(set(row)) == k for row in indices)
+
+
+@pytest.mark.parametrize("way", ["screen", "scan", "tree"])
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 2**32),
+    metric=st.sampled_from(list(METRICS)),
+    k=st.sampled_from([1, 5, 70]),
+    grid=st.sampled_from([1, 4, 1e6]),
+    scale=st.sampled_from([1, 1e-22, 1e-42, 1e18, 1e-160, 1e130, 1e160]),
+    is_sorted=st.booleans(),
+)
+def test_each_way_of_the_cpu_with_ties_and_crowds(
+    monkeypatch, way, seed, metric, k, grid, scale, is_sorted
+):
+    cpu = "distgpu.backend.cpu"
+    monkeypatch.setattr(f"{cpu}.scan_search.MOST_QUERIES", 12 * (way == "scan"))
+    monkeypatch.setattr(f"{cpu}.tree_search.LEAST_QUERIES", 13 * (way != "tree"))
+    monkeypatch.setattr(f"{cpu}.tree_search.LEAST_OTHERS", 1)
+    monkeypatch.setattr(sys.modules[f"{cpu}.top_k"], "TILE_SCORES", 5000)
+    both = np.rint(gaussian(4012, 2, float, seed) * grid) / grid + 0.5 * (seed % 2)
+    both = (both * scale).astype("f4" if 1e-50 < scale < 1e30 else "f8")
+    queries, data = both[:12], np.sort(both[12:], axis=0) if is_sorted else both[12:]
+    with dask.config.set({"distgpu.backend": "cpu"}), np.errstate(all="ignore"):
+        distances, indices = knn(queries, data, k, metric)
+        reference = backend_matrix("cpu", queries, data, metric)
+    costs = np.fmin(-reference if metric == "inner_product" else reference, np.inf)
+    order = np.argsort(costs, axis=1, kind="stable")[:, :k]
+    is_in_range = scale in (1, 1e130) or (metric in ("euclidean", "cosine") and scale != 1e-42)
+    if is_in_range:
+        assert_array_equal(indices, order)
+    if is_in_range or metric != "inner_product":
+        assert_array_equal(distances, np.take_along_axis(reference, order, 1))
 
 
 def test_the_first_neighbour_is_the_nearest(backend):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from distgpu.backend.cpu.costs import Pairing, costs_between
-from distgpu.backend.cpu.device import blocks, compiled, side_by_side
-from distgpu.backend.cpu.merge_lists import _insert
+from distgpu.backend.cpu.costs import Pairing, cost_span, pair_cost
+from distgpu.backend.cpu.device import blocks, borrowing, side_by_side
+from distgpu.backend.cpu.merge_lists import insert
 from distgpu.backend.links import Links
 from distgpu.backend.lists import EMPTY, Lists
 from distgpu.backend.metrics import Metric
@@ -15,49 +15,58 @@ SEEN_SLOTS = 1 << 13
 LEAST_QUERIES = 16
 
 
-@compiled
-def _walk(beam: Lists, pairing: Pairing, query: int, links: Links, level: int, probes: int) -> None:
+@borrowing
+def _walk(
+    beam: Lists,
+    pairing: Pairing,
+    query: int,
+    links: Links,
+    level: int,
+    probes: int,
+    seen: np.ndarray,
+) -> None:
     """Follow the links of the best row that has not had its turn, until the first `probes` have."""
-    seen, fresh = (
-        np.full(SEEN_SLOTS if probes > 1 else 1, -1),
-        np.empty(links.base.shape[1], np.int64),
-    )
-    only, place = np.zeros(1, np.int64), 0
+    costs, entries, place = beam.costs, beam.entries, 0
+    seen[:] = -1
     while place < probes:
-        if not beam.entries[0, place] & 1:
+        if not entries[place] & 1:
             place += 1
             continue
-        beam.entries[0, place] -= 1
-        row, count, place = beam.entries[0, place] >> 1, 0, 0
-        for other in links.upper[links.places[row] + level - 1] if level else links.base[row]:
+        entries[place] -= 1
+        row = entries[place] >> 1
+        for link in links.upper[links.places[row] + level - 1] if level else links.base[row]:
+            other = np.int64(link)
             if other >= 0 and seen[other & len(seen) - 1] != other:
-                seen[other & len(seen) - 1] = fresh[count] = other
-                count += 1
-        ids = fresh[:count]
-        costs = costs_between(pairing, query, ids)
-        _insert(beam.costs, beam.entries, only, costs.reshape(1, count), ids.reshape(1, count))
+                seen[other & len(seen) - 1] = other
+                if cost_span(pairing, query, other)[0] <= costs[-1]:
+                    cost = pair_cost(pairing, query, other)
+                    place = min(place, insert(costs, entries, cost, other))
 
 
-@compiled
-def _search(beams: Lists, pairing: Pairing, queries: np.ndarray, links: Links, probes: int) -> None:
-    entry = np.full(1, links.entry)
+@borrowing
+def _search(
+    beams: Lists, pairing: Pairing, queries: np.ndarray, links: Links, probes: int, seen: np.ndarray
+) -> None:
     for query in queries:
-        beam = Lists(beams.costs[query : query + 1], beams.entries[query : query + 1])
-        best = Lists(costs_between(pairing, query, entry).reshape(1, 1), 2 * entry.reshape(1, 1))
+        beam = Lists(beams.costs[query], beams.entries[query])
+        best, entry = Lists(beam.costs[:1], beam.entries[:1]), np.int64(links.entry)
+        insert(best.costs, best.entries, pair_cost(pairing, query, entry), entry)
         for level in range(links.top, 0, -1):
-            best.entries[0, 0] += 1
-            _walk(best, pairing, query, links, level, np.int64(1))
-        beam.costs[0, 0], beam.entries[0, 0] = best.costs[0, 0], best.entries[0, 0] + 1
-        _walk(beam, pairing, query, links, np.int64(0), probes)
+            _walk(best, pairing, query, links, level, np.int64(1), seen[:1])
+            best.entries[0] += 1
+        _walk(beam, pairing, query, links, np.int64(0), probes, seen)
 
 
 def beam_search(
     queries: Rows, rows: Rows, links: Links, width: int, probes: int, metric: Metric
 ) -> Lists:
-    shape, pairing = (len(queries.values), width), Pairing.of(queries, rows, metric)
+    shape = len(queries.values), width
     beams = Lists(np.full(shape, np.inf, rows.precision.dtype), np.full(shape, EMPTY))
-    side_by_side(
-        lambda start, stop: _search(beams, pairing, np.arange(start, stop), links, probes),
-        blocks(shape[0], probes * links.base.shape[1] * rows.values.shape[1], LEAST_QUERIES),
-    )
+
+    def search(start: int, stop: int) -> None:
+        pairing, seen = Pairing.of(queries, rows, metric), np.empty(SEEN_SLOTS, np.int32)
+        _search(beams, pairing, np.arange(start, stop), links, probes, seen)
+
+    work = probes * links.base.shape[1] * rows.values.shape[1]
+    side_by_side(search, blocks(shape[0], work, LEAST_QUERIES))
     return beams

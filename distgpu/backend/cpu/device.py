@@ -22,9 +22,18 @@ BLOCK_VALUES = 1 << 20
 """Long beside a call's cost, and short beside the cache."""
 
 compiled: Callable[..., Any] = partial(numba.njit, nogil=True, cache=True, error_model="numpy")
+borrowing: Callable[..., Any] = partial(compiled, _nrt=False)
+"""For what a hot loop calls. It may make no array, and spares the atomic count of references."""
 
 # BLAS has one thread count for the process, so only one caller at a time may change it.
 _blas_lock = threading.Lock()
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """A read-only view. Numba compiles a loop again for each mix of those and writable arrays."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def device_name() -> str:
@@ -82,7 +91,7 @@ def _blas() -> ThreadpoolController:
 def _default_threads() -> int:
     """Asked anew each time, so that a caller's `threadpool_limits` holds here too."""
     counts = [library.num_threads for library in _blas().lib_controllers]
-    return max(counts, default=psutil.cpu_count() or 1)
+    return max(counts) if counts else psutil.cpu_count() or 1
 
 
 def thread_count() -> int:
@@ -96,7 +105,7 @@ def side_by_side(
 
     A lone range leaves BLAS its own threads, unless its bits reach a result.
     """
-    threads, go_on = min(thread_count(), len(ranges)), pulse.get()
+    threads, go_on = min(thread_count(), len(ranges)) if len(ranges) > 1 else 1, pulse.get()
 
     def call(bounds: tuple[int, int]) -> T:
         go_on()

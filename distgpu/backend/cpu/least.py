@@ -20,11 +20,17 @@ def _columns_within(costs: np.ndarray, lowest: np.ndarray) -> np.ndarray:
     return columns
 
 
+def best_first(found: Neighbours, k: int) -> Neighbours:
+    """The k best of each row, whose ids are in rising order."""
+    order = found.costs.argsort(kind="stable")[:, :k]
+    order += np.arange(len(order))[:, None] * found.costs.shape[1]
+    return Neighbours(found.costs.take(order), found.ids.take(order))
+
+
 def least(costs: np.ndarray, k: int) -> Neighbours:
     def choose(start: int, stop: int) -> Neighbours:
         own = np.fmin(costs[start:stop], np.inf, out=costs[start:stop])
         ids = _columns_within(own, np.partition(own, k - 1)[:, :k])
-        ids = np.take_along_axis(ids, np.take_along_axis(own, ids, 1).argsort(kind="stable"), 1)
-        return Neighbours(np.take_along_axis(own, ids, 1), ids)
+        return best_first(Neighbours(np.take_along_axis(own, ids, 1), ids), k)
 
     return Neighbours.stacked(np, side_by_side(choose, blocks(*costs.shape)))

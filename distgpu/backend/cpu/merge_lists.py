@@ -2,35 +2,43 @@
 
 import numpy as np
 
-from distgpu.backend.cpu.device import compiled
-from distgpu.backend.lists import Lists
+from distgpu.backend.cpu.device import borrowing
+from distgpu.backend.lists import EMPTY, Lists
 from distgpu.backend.selection import Neighbours
 
 
-@compiled
-def _insert(
+@borrowing
+def insert(costs: np.ndarray, entries: np.ndarray, cost: float, other: int) -> int:
+    """Put a row on one list as new. Returns its place, or the list's length if it gets none."""
+    length, entry, place = len(costs), 2 * other + 1, 0
+    if other < 0 or not cost <= costs[length - 1]:
+        return length
+    for known in range(length):  # counting has no branch to mispredict, and vectorises
+        place += costs[known] < cost
+    while place < length and costs[place] == cost and entries[place] | 1 < entry:
+        place += 1
+    if place == length or (costs[place], entries[place] | 1) == (cost, entry):
+        return length
+    if entries[place] != EMPTY:
+        for later in range(length - 1, place, -1):
+            costs[np.uintp(later)] = costs[np.uintp(later - 1)]
+            entries[np.uintp(later)] = entries[np.uintp(later - 1)]
+    costs[place], entries[place] = cost, entry
+    return place
+
+
+@borrowing
+def _merge(
     costs: np.ndarray,
     entries: np.ndarray,
     targets: np.ndarray,
     offered: np.ndarray,
     ids: np.ndarray,
 ) -> None:
-    length = costs.shape[1]
     for offer, row in enumerate(targets):
         for column in range(ids.shape[1]):
-            new, place = (offered[offer, column], 2 * ids[offer, column] + 1), length
-            while place and new < (costs[row, place - 1], entries[row, place - 1] | 1):
-                place -= 1
-            if (
-                place < length
-                and new[1] > 0
-                and not (place and entries[row, place - 1] | 1 == new[1])
-            ):
-                for later in range(length - 1, place, -1):
-                    costs[row, later] = costs[row, later - 1]
-                    entries[row, later] = entries[row, later - 1]
-                costs[row, place], entries[row, place] = new
+            insert(costs[row], entries[row], offered[offer, column], np.int64(ids[offer, column]))
 
 
 def merge_lists(lists: Lists, targets: np.ndarray, offers: Neighbours) -> None:
-    _insert(*lists, targets, *offers)
+    _merge(*lists, targets, *offers)

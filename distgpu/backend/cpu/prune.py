@@ -2,26 +2,25 @@
 
 import numpy as np
 
-from distgpu.backend.cpu.costs import Pairing, costs_between
-from distgpu.backend.cpu.device import blocks, compiled, side_by_side
+from distgpu.backend.cpu.costs import Pairing, cost_span, pair_cost
+from distgpu.backend.cpu.device import blocks, borrowing, compiled, side_by_side
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Rows
 from distgpu.backend.selection import Neighbours
 
-AT_ONCE = 4
-"""A candidate meets so many kept ones at a time. Most that fail do so at the first few."""
 
-
-@compiled
+@borrowing
 def _prune(kept: Neighbours, candidates: Neighbours, pairing: Pairing) -> None:
     for row in range(len(kept.ids)):
         count = 0
         for cost, candidate in zip(candidates.costs[row], candidates.ids[row]):  # noqa: B905
             if candidate < 0 or count == kept.ids.shape[1]:
                 break
-            for first in range(0, count, AT_ONCE):
-                others = kept.ids[row, first : min(first + AT_ONCE, count)]
-                if costs_between(pairing, candidate, others).min() < cost:
+            for place in range(count):
+                low, high = cost_span(pairing, candidate, kept.ids[row, place])
+                if low < cost <= high:
+                    high = pair_cost(pairing, candidate, kept.ids[row, place])
+                if high < cost:
                     break
             else:
                 kept.costs[row, count], kept.ids[row, count] = cost, candidate
@@ -29,12 +28,13 @@ def _prune(kept: Neighbours, candidates: Neighbours, pairing: Pairing) -> None:
 
 
 def prune(rows: Rows, candidates: Neighbours, most: int, metric: Metric) -> Neighbours:
-    (count, length), pairing = candidates.ids.shape, Pairing.of(rows, rows, metric)
+    count, length = candidates.ids.shape
     kept = Neighbours.empty(np, count, most, rows.precision.dtype)
     kept.costs[...], kept.ids[...] = np.inf, -1
 
     def some(start: int, stop: int) -> None:
-        _prune(kept.take(slice(start, stop)), candidates.take(slice(start, stop)), pairing)
+        own = slice(start, stop)
+        _prune(kept.take(own), candidates.take(own), Pairing.of(rows, rows, metric))
 
     side_by_side(some, blocks(count, length * rows.values.shape[1]))
     return kept

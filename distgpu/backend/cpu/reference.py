@@ -2,72 +2,85 @@
 
 import numpy as np
 
-from distgpu.backend.cpu.device import blocks, compiled, side_by_side
+from distgpu.backend.cpu.device import blocks, borrowing, frozen, side_by_side
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision, sum_lanes
 from distgpu.backend.protocol import NonFiniteError, Rows
 
 
-@compiled
+@borrowing(forceinline=True)
+def _term(a: float, b: float, boost: float, product: bool) -> float:
+    difference = (a - b) * boost
+    return a * b if product else difference * difference
+
+
+@borrowing(forceinline=True)
+def _four(totals: np.ndarray, at: int) -> float:
+    a, b = totals[np.uintp(at)], totals[np.uintp(at + 1)]
+    return (a + b) + (totals[np.uintp(at + 2)] + totals[np.uintp(at + 3)])
+
+
+@borrowing(forceinline=True)
+def sum_pair(x: np.ndarray, y: np.ndarray, boost: float, product: bool, lanes: np.ndarray) -> float:
+    """Deal the terms to lanes with Kahan's compensation, then add neighbours until one is left.
+
+    `lanes` is scratch, of shape (2, `sum_lanes(width)`).
+    """
+    width, left, totals, carries = len(x), lanes.shape[1], lanes[0], lanes[1]
+    for lane in range(min(left, width)):
+        term = _term(x[lane], y[lane], boost, product)
+        totals[lane], carries[lane] = x.dtype.type(0) + term, term - term
+    for lane in range(width, left):
+        totals[np.uintp(lane)] = 0
+    for start in range(left, width, left):
+        for lane in range(min(left, width - start)):
+            column = np.uintp(start + lane)  # an index that cannot wrap lets the loop vectorise
+            term = _term(x[column], y[column], boost, product) - carries[lane]
+            total = totals[lane] + term
+            carries[lane] = (total - totals[lane]) - term
+            totals[lane] = total
+    while left >= 8:  # three levels of the tree at a time, which stay in registers
+        left //= 8
+        for lane in range(left):
+            totals[lane] = _four(totals, 8 * lane) + _four(totals, 8 * lane + 4)
+    if left == 4:
+        return _four(totals, 0)
+    return totals[0] + totals[1] if left == 2 else totals[0]
+
+
+@borrowing
 def _sum_pairs(
+    sums: np.ndarray,
     x: np.ndarray,
     y: np.ndarray,
     x_ids: np.ndarray,
     y_ids: np.ndarray,
     boosts: np.ndarray,
     product: bool,
-    lanes: int,
-) -> np.ndarray:
-    """Deal the terms to lanes with Kahan's compensation, then add neighbours until one is left.
-
-    There are no slices here, since counting their references costs more than a narrow row.
-    """
-    sums, width = np.empty(len(x_ids), x.dtype), x.shape[1]
-    totals, carries = np.empty(lanes, x.dtype), np.empty(lanes, x.dtype)
+    lanes: np.ndarray,
+) -> None:
     for pair in range(len(sums)):
-        x_id, y_id, boost = x_ids[pair], y_ids[pair], boosts[pair]
-        for lane in range(lanes):
-            totals[lane] = carries[lane] = 0
-        for start in range(0, width, lanes):
-            for lane in range(min(lanes, width - start)):
-                column = np.uintp(start + lane)  # an index that cannot wrap lets the loop vectorise
-                a, b = x[x_id, column], y[y_id, column]
-                difference = (a - b) * boost
-                term = (a * b if product else difference * difference) - carries[lane]
-                total = totals[lane] + term
-                carries[lane] = (total - totals[lane]) - term
-                totals[lane] = total
-        left = lanes
-        while left > 1:
-            left //= 2
-            for lane in range(left):
-                carries[lane] = totals[np.uintp(2 * lane)] + totals[np.uintp(2 * lane + 1)]
-            for lane in range(left):
-                totals[lane] = carries[lane]
-        sums[pair] = totals[0]
-    return sums
+        sums[pair] = sum_pair(x[x_ids[pair]], y[y_ids[pair]], boosts[pair], product, lanes)
+
+
+def new_lanes(rows: Rows) -> np.ndarray:
+    return np.empty((2, sum_lanes(rows.values.shape[1])), rows.precision.dtype)
 
 
 def _boosted_sums(
     rows: Rows, centres: Rows, row_ids: np.ndarray, centre_ids: np.ndarray, product: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each pair's sum, and the power of two that kept its squares from under- or overflow."""
-    precision, lanes = rows.precision, sum_lanes(rows.values.shape[1])
-    boosts = np.ones(len(row_ids), precision.dtype)
-    sums = _sum_pairs(rows.values, centres.values, row_ids, centre_ids, boosts, product, lanes)
+    precision, lanes = rows.precision, new_lanes(rows)
+    sides = frozen(rows.values), frozen(centres.values)
+    sums, boosts = np.empty(len(row_ids), precision.dtype), np.ones(len(row_ids), precision.dtype)
+    _sum_pairs(sums, *sides, row_ids, centre_ids, boosts, product, lanes)
     if not product:
-        boosts[sums < precision.tiny] = precision.boost
-        boosts[~(sums < precision.largest)] = 1 / precision.boost
-        again = np.flatnonzero(boosts != 1)
-        sums[again] = _sum_pairs(
-            rows.values,
-            centres.values,
-            row_ids[again],
-            centre_ids[again],
-            boosts[again],
-            False,
-            lanes,
-        )
+        again = np.flatnonzero(~((sums >= precision.tiny) & (sums < precision.largest)))
+        boosts[again] = np.where(sums[again] < precision.tiny, precision.boost, 1 / precision.boost)
+        boosted = sums[again]
+        _sum_pairs(boosted, *sides, row_ids[again], centre_ids[again], boosts[again], False, lanes)
+        sums[again] = boosted
     return sums, boosts
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distgpu.backend.cpu.device import compiled
+from distgpu.backend.cpu.device import compiled, frozen
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import NonFiniteError, Rows
 
@@ -71,7 +71,7 @@ def _place_checked(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     real = rows.precision.dtype.type
     limit = real(min(WILD / frame.scale, rows.precision.largest))
-    placed, squares, wild = _place(rows.values, ids, frame.origin, real(frame.scale), limit)
+    placed, squares, wild = _place(frozen(rows.values), ids, frame.origin, real(frame.scale), limit)
     if not np.isfinite(rows.values[ids[wild]]).all():
         raise NonFiniteError
     return placed, squares, wild

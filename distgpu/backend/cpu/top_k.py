@@ -1,58 +1,25 @@
-"""Exact k nearest: screen all pairs, and measure those that may reach a row's k-th best."""
+"""Exact k nearest: screen all pairs, and measure those that may reach a row's k-th best.
+
+A few queries are quicker by a scan, and narrow rows by a tree. All three give the same bits.
+"""
 
 import numpy as np
 
-from distgpu.backend.cpu.device import compiled, side_by_side, thread_count
-from distgpu.backend.cpu.reference import reference
-from distgpu.backend.cpu.screen import Frame, Screen, at_most
+from distgpu.backend.cpu import scan_search, tree_search
+from distgpu.backend.cpu.contest import RUN, Contest, Slack, capacity, enter
+from distgpu.backend.cpu.costs import Pairing
+from distgpu.backend.cpu.device import side_by_side, thread_count
+from distgpu.backend.cpu.least import best_first
+from distgpu.backend.cpu.screen import Frame, Screen
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Rows
 from distgpu.backend.selection import PAIR_BYTES, Neighbours
 
-BLOCK_ROWS = 512
+BLOCK_ROWS, TILE_SCORES = 384, 384 * 1024
+"""A tile of scores is read while it is still in the cache."""
 TILE_COPIES = 3
 """A tile of the others is widened, scaled, and placed in a screen's frame."""
-CROWD = 1024
-"""So many more candidates than neighbours make a row crowded."""
-
-
-@compiled
-def _replace_lowest(heap: np.ndarray, value: float) -> None:
-    place, child = 0, 1
-    while child < len(heap):
-        if child + 1 < len(heap) and heap[child + 1] < heap[child]:
-            child += 1
-        if heap[child] >= value:
-            break
-        heap[place], place, child = heap[child], child, 2 * child + 1
-    heap[place] = value
-
-
-@compiled
-def _kth_lower_bounds(
-    scores: np.ndarray, spreads: np.ndarray, reach: np.ndarray, doubt: np.ndarray, k: int
-) -> np.ndarray:
-    """`Screen.least` of each score, of which a heap keeps a row's k highest."""
-    bounds, heap = np.empty(len(scores)), np.empty(k)
-    for row in range(len(scores)):
-        heap[:] = -np.inf
-        own, lowest = scores[row], heap[0]
-        for other in range(len(own)):
-            if own[other] > lowest:
-                bound = own[other] - spreads[row] * reach[other] - doubt[other]
-                if bound > lowest:
-                    _replace_lowest(heap, bound)
-                    lowest = heap[0]
-        bounds[row] = lowest
-    return bounds
-
-
-def _best_pairs(k: int, rows: np.ndarray, ids: np.ndarray, costs: np.ndarray) -> Neighbours:
-    """From pairs in order, k or more for each row. NaN, from an overflow, counts as infinity."""
-    order = np.lexsort((np.fmin(costs, np.inf, out=costs), rows))
-    kept = order[np.flatnonzero(np.diff(rows, prepend=-1))[:, None] + np.arange(k)]
-    return Neighbours(costs[kept], ids[kept])
 
 
 def tile_length(width: int, precision: Precision, room: int) -> int:
@@ -69,39 +36,51 @@ def top_k(
     gives_up: bool,
     limits: np.ndarray | None = None,
 ) -> tuple[Neighbours, np.ndarray]:
+    if limits is None and scan_search.pays(rows, k):
+        return scan_search.top_k(rows, others, k, metric), np.empty(0, np.int64)
+    if limits is not None or not tree_search.pays(rows, others, k, metric):
+        return _screened(rows, others, k, metric, room, gives_up, limits)
+    found, left = tree_search.top_k(rows, others, k, metric, room)
+    if len(left) and not gives_up:
+        found.put(left, _screened(rows.take(left), others, k, metric, room, False, None)[0])
+        left = left[:0]
+    return found, left
+
+
+def _screened(
+    rows: Rows,
+    others: Rows,
+    k: int,
+    metric: Metric,
+    room: int,
+    gives_up: bool,
+    limits: np.ndarray | None,
+) -> tuple[Neighbours, np.ndarray]:
     row_frame = Frame.around(rows, centred=False) if metric.product else None
-    screen, length = Screen(others, metric, Frame.around(others), row_frame), len(others.values)
-    # Half of a thread's room is for its scores and their marks, and half for the marked pairs.
+    screen = Screen(others, metric, Frame.around(others), row_frame)
+    (count, width), length = rows.values.shape, len(others.values)
+    limits = np.full(count, length) if limits is None else limits.astype(np.int64)
+    if rows.units is not None:
+        limits[rows.units[:, 1] == 0] = k  # it is as far from all
+    found = Neighbours.empty(np, count, k, rows.precision.dtype)
+    # Half of a thread's room is for its scores, and half for its rows and their candidates.
     half = room // 2 // thread_count() // 2
-    step = max(1, min(BLOCK_ROWS, half // (5 * length + 4 * rows.values.shape[1])))
+    step = max(1, min(BLOCK_ROWS, half // (12 * capacity(length, k) + 4 * width + PAIR_BYTES)))
+    error = 0.0 if metric.product else rows.precision.error
 
-    def search(start: int, stop: int) -> tuple[Neighbours, np.ndarray]:
-        ids = np.arange(start, stop)
-        placed, squares = screen.place(rows, ids)
-        met = length if limits is None else limits[start:stop].max()
-        scores = placed @ screen.placed[:met].T
-        if limits is not None:
-            for own, limit in zip(scores, limits[start:stop], strict=True):
-                own[limit:] = np.nan  # which reaches no threshold
-        threshold = _kth_lower_bounds(scores, screen.spread(squares), screen.reach, screen.doubt, k)
-        if not metric.product:
-            threshold -= rows.precision.error * at_most(threshold, squares) ** 2
-        with np.errstate(over="ignore"):
-            marks = scores >= np.nextafter(threshold.astype(np.float32), -np.inf)[:, None]
-        if rows.units is not None:
-            marks[rows.units[ids, 1] == 0] = np.arange(met) < k  # it is as far from all
-        counts = np.array(list(map(np.count_nonzero, marks)))  # far quicker than along an axis
-        crowded = gives_up & (counts > 2 * k + CROWD)
-        marks[crowded] = np.arange(met) < k
-        fits = np.where(crowded, k, counts).sum() * PAIR_BYTES <= half
-        batch, parts = len(ids) if fits else max(1, half // (length * PAIR_BYTES)), []
-        for first in range(0, len(ids), batch):
-            i, j = np.divmod(np.flatnonzero(marks[first : first + batch]), met)
-            distances = reference(rows, others, i + (start + first), j, metric)
-            parts.append(_best_pairs(k, i, j, -distances if metric.product else distances))
-        return Neighbours.stacked(np, parts), ids[crowded]
+    def search(start: int, stop: int) -> None:
+        own, size = slice(start, stop), stop - start
+        placed, squares = screen.place(rows, np.arange(start, stop))
+        slack = Slack(screen.spread(squares), screen.reach, screen.doubt, squares, error)
+        contest, pairing = Contest.of(limits[own], k), Pairing.of(rows.take(own), others, metric)
+        met = limits[own].max()
+        columns = min(met, max(1, min(TILE_SCORES, half // 4) // size // RUN) * RUN)
+        buffer = np.empty(size * columns, np.float32)
+        for first in range(0, met, columns):
+            tile = screen.placed[first : min(first + columns, met)]
+            scores = np.matmul(placed, tile.T, out=buffer[: size * len(tile)].reshape(size, -1))
+            enter(contest, scores, first, slack, pairing, found.take(own), gives_up)
+        found.put(own, best_first(found.take(own), k))
 
-    count = len(rows.values)
-    ranges = [(start, min(start + step, count)) for start in range(0, count, step)]
-    found, left = zip(*side_by_side(search, ranges), strict=True)
-    return Neighbours.stacked(np, list(found)), np.concatenate(left)
+    side_by_side(search, [(start, min(start + step, count)) for start in range(0, count, step)])
+    return found, np.flatnonzero(limits == 0)
