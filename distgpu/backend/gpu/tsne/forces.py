@@ -9,8 +9,8 @@ from distgpu.backend.gpu.rows import tile_slots
 from distgpu.backend.protocol import Array, Csr
 from distgpu.backend.tsne import Cells
 
-GATHERS = tl.constexpr(4)
-"""Each thread has so many neighbours on their way at once."""
+GATHERS, GATHERED_AXES = tl.constexpr(4), tl.constexpr(8)
+"""A thread loads so many neighbours at once. With more axes, it has registers for only one."""
 LANES, TINY = tl.constexpr(WARP), tl.constexpr(2.0**-126)
 
 
@@ -72,10 +72,11 @@ def _attract(
     """One warp has one point."""
     row = tl.program_id(0).to(tl.int64)
     own, end = _coordinates(positions, row, AXES), tl.load(starts + row + 1)
-    cost = tl.full((GATHERS * LANES,), 0, out.dtype.element_ty)
+    STEP: tl.constexpr = GATHERS * LANES if AXES <= GATHERED_AXES else LANES
+    cost = tl.full((STEP,), 0, out.dtype.element_ty)
     forces = (cost,) * AXES
-    for first in range(tl.load(starts + row), end, GATHERS * LANES):
-        entries = first + tl.arange(0, GATHERS * LANES)
+    for first in range(tl.load(starts + row), end, STEP):
+        entries = first + tl.arange(0, STEP)
         others = tl.load(columns + entries, entries < end, 0)
         affinity = tl.load(weights + entries, entries < end, 0)
         offsets, squared = _offsets(own, _coordinates(positions, others, AXES), AXES)
