@@ -3,6 +3,7 @@
 import pickle
 import time
 from contextlib import contextmanager
+from operator import add
 
 import dask.array as da
 import dask.config
@@ -14,7 +15,12 @@ from numpy.testing import assert_array_equal
 
 import distgpu
 from distgpu import KMeans
+from distgpu.backend.metrics import EUCLIDEAN
+from distgpu.backend.precision import FLOAT64
 from distgpu.runtime import placement, progress
+from distgpu.runtime.inputs import as_input
+from distgpu.runtime.job import Job, Work
+from distgpu.runtime.jobs import run
 from tests.conftest import WORKERS
 from tests.oracles import assert_same_arrays, assert_same_fit, gaussian, store
 
@@ -315,3 +321,17 @@ def test_saving_after_the_client_has_closed_says_so(cluster, tmp_path):
     with pytest.raises(ValueError, match="while that client is the current one"):
         model.save(tmp_path / "model")
     assert not list(tmp_path.iterdir())
+
+
+def _weighted_sum(table):
+    return table.fold(lambda block: int((block.values[:, 0] * block.weights).sum()), add), None
+
+
+def test_two_held_inputs_may_have_one_name(client):
+    values = np.arange(600.0)
+    rows, weights = (
+        as_input(da.from_array(array, 200).persist() + 1, "X", array.ndim)
+        for array in (values[:, None], values)
+    )
+    job = Job(rows, EUCLIDEAN, FLOAT64, Work(1, (), 0), weights)
+    assert run(job, _weighted_sum)[0] == ((values + 1) ** 2).sum()

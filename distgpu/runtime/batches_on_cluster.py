@@ -47,8 +47,7 @@ def run_batches(client: Client, whole: BatchedJob) -> tuple[Any, ...]:
                 watch.finish(
                     [holder.futures[b] for b in finished if b in holder.futures], "a result"
                 )
-                held = (array for array in coordinator.held.values() if array is not None)
-                return whole.as_arrays(finished, tasks, *held)
+                return whole.as_arrays(finished, tasks, *coordinator.held)
             finally:
                 holder.close()
 

@@ -5,7 +5,7 @@ import random
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from copy import copy
 from typing import Any
 
@@ -77,28 +77,34 @@ def preview_on_cluster(client: Client, job: Job) -> dict[str, tuple[str, Plan]]:
 
 @contextmanager
 def coordinating(client: Client, job: Job) -> Iterator["_Coordinator"]:
-    with Watch(client) as watch:
-        coordinator = _Coordinator(watch, job)
-        try:
-            yield coordinator
-        finally:
-            coordinator.held.clear()  # an error's traceback may be kept, as in a notebook
+    with Watch(client) as watch, closing(_Coordinator(watch, job)) as coordinator:
+        yield coordinator
 
 
 class _Coordinator:
     def __init__(self, watch: Watch, job: Job) -> None:
         self._watch, self._roster = watch, Roster(watch)
-        self.held: dict[str, Any] = {}
-        """By an input's name, the Dask array whose chunks the workers fetch."""
+        self._held: list[tuple[str, Any]] = []
+        """Each input's name, and any Dask array whose chunks the workers fetch. Rows come first."""
         self.job = job.with_inputs(self.for_workers)
         self._demand = Demand.of(self.job)
         self._awaited: set[str] | None = None
         """The workers whose answers a survey waits for: at first all, then the last ones used."""
         self._model_key = f"model-{uuid.uuid4().hex}"
 
+    @property
+    def held(self) -> list[Any]:
+        """The Dask arrays that must live as long as a result that could be computed again."""
+        return [array for _, array in self._held if array is not None]
+
     def for_workers(self, source: Input) -> Input:
-        source, self.held[source.name] = as_source(source.on_host(), self._watch.client)
+        source, array = as_source(source.on_host(), self._watch.client)
+        self._held.append((source.name, array))
         return source
+
+    def close(self) -> None:
+        """An error's traceback may be kept, as in a notebook, and must not keep the inputs."""
+        self._held.clear()
 
     def run(
         self, keeper: JobKeeper, call: tuple[Any, ...], shares: dict[str, Share] | None = None
@@ -133,7 +139,7 @@ class _Coordinator:
 
     def place(self, last_loss: str = "", takes_turns: bool = True) -> dict[str, Share]:
         while True:
-            for name, array in self.held.items():
+            for name, array in self._held:
                 self._watch.finish(array, name)
             workers = self._roster.survey(self._demand, self._awaited, last_loss)
             if not travels(self.job, workers):
@@ -213,7 +219,7 @@ class _Coordinator:
             Holder(rows, plan.chunk_rows, outcome.digests, *holding(w))
             for (w, (rows, _, plan, _)), outcome in zip(shares.items(), outcomes, strict=True)
         ]
-        held = self.held[self.job.rows.name]
+        _, held = self._held[0]
         results = lazy_results(self.job, function, model, holders, held, self._model_key)
         if not are_kept:
             return results

@@ -91,8 +91,7 @@ def run_lazily(
             watch.finish(futures, "a result")
             watch.unpin(future.key for future in futures)
         sizes = tuple(len(rows) for part, _ in holders for rows in part.chunks)
-        held = [array for array in coordinator.held.values() if array is not None]
-        return value, from_tasks(futures, sizes, work.results, held)
+        return value, from_tasks(futures, sizes, work.results, coordinator.held)
 
 
 def _split(client: Client, whole: Any, count: int, worker: str) -> list[Any]:
