@@ -1,5 +1,6 @@
 """One worker's rows, as blocks that stay on its device or stream through it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,14 +10,16 @@ from itertools import pairwise
 import numpy as np
 
 from distgpu.backend.protocol import Array, Backend, pulse
+from distgpu.backend.select import backend_holding
 from distgpu.runtime.block import Block
+from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.feed import Stream, feed_for
 from distgpu.runtime.inputs import Input, widened
 from distgpu.runtime.job import Job
 from distgpu.runtime.memory import Plan
 
-WEIGHT_POSITION = 1 << 62
-"""Where weights start in a digest, beyond any row."""
+WEIGHT_POSITION, COMPANION_SPACING = 1 << 62, 1 << 56
+"""Where weights start in a digest, beyond any row. Each companion starts a little further on."""
 
 
 class Shard:
@@ -78,10 +81,15 @@ class Shard:
         return self._load_weights(self.spans[index])
 
     def digest(self) -> int:
+        """Of its rows, weights and companions. The workers' add up to the same, however many."""
         if len(self._digests) < len(self.spans):
             for _ in self.blocks():
                 pass
-        return sum(self._digests.values())
+        companions = (
+            _digest_of(source, WEIGHT_POSITION + number * COMPANION_SPACING)
+            for number, source in enumerate(self.job.companions, 1)
+        )
+        return sum(self._digests.values()) + sum(companions)
 
     def _read_ahead(self, spans: list[range], index: int) -> Future[Array] | None:
         if index == len(spans):
@@ -128,6 +136,20 @@ class Shard:
             self.chunk_digests.update(by_chunk)
         if self._digests.setdefault(span, total) != total:
             raise changed(self.job.rows)
+
+
+def _digest_of(source: Input, position: int) -> int:
+    total, width = 0, math.prod(source.shape[1:])
+    if isinstance(source.data, Dataset):
+        pieces = source.data.pieces()
+    else:
+        step = source.reading().piece_rows or 1
+        pieces = [range(row, row + step) for row in range(0, source.shape[0], step)]
+    for piece in pieces:
+        pulse.get()()
+        values = (part := source.part(piece)).in_memory()
+        total += backend_holding(values).digest(values, position + part.first_row * width)
+    return total
 
 
 def changed(rows: Input) -> ValueError:

@@ -8,7 +8,10 @@ import dask.config
 import numpy as np
 import pytest
 from distributed import Client
+from numpy.testing import assert_array_equal
+from scipy.sparse import csr_array
 
+from distgpu import UMAP
 from distgpu.runtime import progress
 from tests.faults import traps
 from tests.faults.fleet import PATIENCE, end, eventually, spawn
@@ -208,3 +211,17 @@ def test_runs_that_race_on_one_checkpoint_end_right(tmp_path):
     for outcome in outcomes:
         assert_same_fit(outcome(), expected)
     assert len(list((tmp_path / "kept").iterdir())) == 1
+
+
+def test_a_layout_of_other_links_with_the_same_lengths_is_never_resumed(events, tmp_path):
+    def layout(step, **options):
+        links = (np.arange(40)[:, None] + step * np.arange(1, 5)) % 40
+        matrix = csr_array((np.tile([1.0, 2, 3, 4], 40), links.ravel(), np.arange(41) * 4))
+        model = UMAP(n_neighbors=4, metric="precomputed", init="random", n_epochs=10, **options)
+        return model.fit(matrix).embedding_
+
+    layout(1, checkpoint=tmp_path)
+    assert_array_equal(layout(3, checkpoint=tmp_path), expected := layout(3))
+    assert progress.RESUMING not in events
+    assert_array_equal(layout(3, checkpoint=tmp_path), expected)
+    assert progress.RESUMING in events
