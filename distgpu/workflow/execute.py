@@ -18,6 +18,7 @@ from distgpu.workflow.record import StepRecord
 from distgpu.workflow.recorder import Recorder
 from distgpu.workflow.sizes import sizes_of
 from distgpu.workflow.steps import Step, Workflow
+from distgpu.workflow.tables import check_ids
 
 Display: TypeAlias = Callable[[str], AbstractContextManager[progress.Listener | None]]
 """Given a step's name, shows its progress for the length of a `with` block."""
@@ -49,7 +50,9 @@ def execute(
                 due.append((step, run.steps[number]))
         with workflow.connect() if due else nullcontext():
             require_within_limit([step for step, _ in due[1:]])  # The first is planned at once.
+            unread = [(step.name, rows) for step, _ in due for rows in step.exported_rows()]
             for step, record in due:
+                unread = check_ids(unread, results)
                 with record.running():
                     recorder.write()
                     with recorder.noting_troubles(record), display(step.name) as show:

@@ -73,6 +73,13 @@ class Step:
         """Its keys' values, with no credentials."""
         return described(self.arguments) | {key: str(file) for key, file in self.exports.items()}
 
+    def exported_rows(self) -> list[Input]:
+        """Those whose ids it writes as Parquet."""
+        if self.table:
+            return [self.table.rows, *filter(None, self.table.numbered.values())]
+        keys = ("rows", "data") if "parquet" in self.exports else ()
+        return [self.arguments[key].origin for key in keys if key in self.arguments]
+
     def parts(self) -> Iterator[tuple[str, Input]]:
         """The files and the earlier results that its arguments name, each with its key."""
         for key, value in self.arguments.items():

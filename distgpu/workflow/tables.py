@@ -8,8 +8,10 @@ import numpy as np
 from distgpu.formats.joined import Cast
 from distgpu.formats.location import Location
 from distgpu.formats.saved import SavedResult
+from distgpu.runtime.computing import mapped
 from distgpu.runtime.dataset import Dataset
-from distgpu.workflow.inputs import Input, Results
+from distgpu.workflow.checks import within
+from distgpu.workflow.inputs import FromStep, Input, Results
 
 _COLUMNS = {"indices": "neighbors", "ids": "neighbors"}
 """The other arrays keep their names."""
@@ -51,3 +53,24 @@ def _without_padding(ids: np.ndarray) -> np.ndarray:
 def require_new_columns(rows: Dataset, names: Iterable[str]) -> None:
     if (name := rows.identity()[0]) in names:
         raise ValueError(f"parquet would have two columns named {name!r}: the ids, and a result.")
+
+
+def check_ids(exported: list[tuple[str, Input]], results: Results) -> list[tuple[str, Input]]:
+    """Read the ids that some steps will write, so that a bad one is met before the work.
+
+    Returns the rows that must wait for a result, each with its step's name.
+    """
+    waiting, checked = [], []
+    for step, rows in exported:
+        if any(isinstance(part, FromStep) and part.step not in results for part in rows.parts()):
+            waiting.append((step, rows))
+        elif rows.described not in checked:
+            checked.append(rows.described)
+            with within(f"step {step}"):
+                if (ids := rows.open(results).ids) is not None:
+                    mapped(_read_through, [ids[run.start : run.stop] for run in ids.runs()])
+    return waiting
+
+
+def _read_through(rows: Dataset) -> None:
+    rows.read_here()
