@@ -100,14 +100,12 @@ class ArrowRows(ColumnRows):
             self.overhead += size * int(np.diff(self._starts).max()) + stored + _CODEC_BYTES
 
     def _batches(self, start: int, stop: int) -> Batches:
-        self._file.version()
         starts = self._starts
         indices = range(starts.searchsorted(start, "right") - 1, starts.searchsorted(stop))
         batches = self._reader.batches(indices, self._offsets.tolist(), not self._has_dictionaries)
         for index in indices:
-            if (batch := next(batches, None)) is None or len(batch) != starts[index + 1] - starts[
-                index
-            ]:
+            batch, length = next(batches, None), starts[index + 1] - starts[index]
+            if batch is None or len(batch) != length:
                 raise self._file.changed()
             first = max(start, int(starts[index]))
             batch = batch.select(list(dict.fromkeys(self._layout.names))).slice(

@@ -58,8 +58,10 @@ class ColumnRows(FileRows):
         raise NotImplementedError
 
     def _copy(self, start: int, stop: int, numbers: np.ndarray | None, out: np.ndarray) -> None:
+        if start >= stop:
+            return
         done = 0
-        with closing(self._steps(start, stop)) as steps:
+        with self._file.reading(), closing(self._steps(start, stop)) as steps:
             for first, batch in steps:
                 if numbers is not None:
                     own = numbers[done : numbers.searchsorted(first + len(batch))]
@@ -76,9 +78,7 @@ class ColumnRows(FileRows):
             raise self._file.damaged("it has fewer rows than it states", start)
 
     def _steps(self, start: int, stop: int) -> Batches:
-        if start >= stop:
-            return
-        with self._file.location.hiding_credentials(), closing(self._batches(start, stop)) as own:
+        with closing(self._batches(start, stop)) as own:
             while start < stop:
                 with decoding(self._file, start):
                     first, batch = next(own, (0, None))

@@ -74,7 +74,6 @@ class CsvRows(ColumnRows):
         return (batch.column(0) for _, batch in self._batches(0, self.shape[0]))
 
     def _batches(self, start: int, stop: int) -> Batches:
-        self._file.version()
         for index in range(self._block_of(start), self._edges.searchsorted(stop)):
             first, end = self._edges[index : index + 2].tolist()
             text = self._text(index)
@@ -158,8 +157,7 @@ class CsvRows(ColumnRows):
 
     def _bad_row(self, row: int, fault: str) -> ValueError:
         index, newline = self._block_of(row), self._dialect.newline
-        with self._file.location.hiding_credentials():
-            text = self._text(index) + newline
+        text = self._text(index) + newline
         start = row_spans(text, newline)[0][row - self._edges[index]]
         line = self._lines[index] + text.count(newline, 0, start) + 1
         return ValueError(

@@ -1,11 +1,13 @@
 """One file of rows, local or remote, and what the sources over such files share."""
 
 import io
+import math
 import mmap
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from distgpu.formats.stamps import MARKS
 
 REMOTE_COPIES = 3
 """An HTTP client holds what it fetches in parts and joined, and another library may copy that."""
+_CLOCK_SECONDS = 1.0
+"""How far a file system's clock is taken to lag behind this process's."""
 
 
 class TransferError(OSError):
@@ -35,6 +39,16 @@ class File(NamedTuple):
 
     location: Location
     size: int
+    version: object = None
+    """What its store changes at each write, if that can be trusted."""
+    seen: float = 0.0
+    """When it had that size and version."""
+
+    @classmethod
+    def as_it_is(cls, location: Location) -> Self:
+        seen = time.time()
+        size, version, _ = _status(location)
+        return cls(location, size, version, seen)
 
     def __repr__(self) -> str:
         return str(self.location)
@@ -42,19 +56,24 @@ class File(NamedTuple):
     def opened(self) -> "Handle":
         return Handle(self)
 
-    def version(self) -> str:
-        """What changes when the file does. Rows are found by their place, so its size may not."""
-        fs, path = self.location.filesystem()
-        try:
-            with _transferring():
-                details = fs.info(path)
-        except FileNotFoundError:
-            raise FileNotFoundError(
-                f"{self} does not exist. Every worker must be able to reach it."
-            ) from None
-        if details["size"] != self.size:
-            raise self.changed()
-        return repr([details.get(mark) for mark in MARKS])
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Let the block read from this version of the file, or raise when it ends."""
+        with self.location.hiding_credentials():
+            if self.location.is_local:  # Mapping a file that has shrunk would end the process.
+                self._require_unchanged()
+            try:
+                yield
+            except (OSError, ValueError):
+                self._require_unchanged()
+                raise
+            self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        size, version, written = _status(self.location)
+        # A worker may have a copy on its own disk, with the time at which that was made.
+        if size != self.size or (version != self.version and written > self.seen - _CLOCK_SECONDS):
+            raise self.changed() from None
 
     def changed(self) -> ValueError:
         return ValueError(f"{self} has changed since it was opened. Open it again.")
@@ -65,6 +84,24 @@ class File(NamedTuple):
         return ValueError(
             f"{self} is corrupt or truncated{place}: {reason}. Restore it or write it again."
         )
+
+
+def _status(location: Location) -> tuple[int, object, float]:
+    """A file's size, its version, and the latest time at which it may have been put there."""
+    try:
+        with _transferring():
+            if location.is_local:
+                status = os.stat(location.url)  # noqa: PTH116
+                return status.st_size, status.st_mtime_ns, status.st_ctime
+            fs, path = location.filesystem()
+            details = fs.info(path)
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"{location} does not exist. Every worker must be able to reach it."
+        ) from None
+    # The servers behind one web address may each have their own tag for a file.
+    marks = [] if "http" in fs.protocol else map(details.get, MARKS)
+    return details["size"], next(filter(None, marks), None), math.inf
 
 
 class Handle(io.RawIOBase):

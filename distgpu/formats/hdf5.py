@@ -22,6 +22,8 @@ except ImportError as error:
 
 PIECE_BYTES = 16 << 20
 _DEFLATED = [h5py.h5z.FILTER_DEFLATE], [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE]
+_LONG_RUN_BYTES = 256 << 10
+"""With smaller chunks, the list of their addresses would be too long to send with each task."""
 _HEAD_BYTES = 1 << 16
 _CHUNK_COPIES = 4
 """As it is stored, and in the hands of its filters, whose buffers grow by doubling."""
@@ -83,14 +85,26 @@ def _source_of(
         )
     offset = array.id.get_offset() if array.id.get_storage_size() else None
     is_plain = not is_text and array.id.get_type() == h5py.h5t.py_create(array.dtype)
-    if is_plain and offset and array.id.fileno == root.id.fileno:  # A link may lead elsewhere.
+    is_here = is_plain and array.id.fileno == root.id.fileno  # A link may lead elsewhere.
+    if is_here and offset:
         return RawRows(file, array.shape, array.dtype, offset)
+    # HDF5's versions disagree on whether a chunk's address counts a user block.
+    if is_here and not filters and not root.userblock_size and _has_long_runs(array):
+        return _ChunkedRows(file, array)
     if is_text:
         return Hdf5Rows(file, name, array, TEXT)
     is_deflated = is_plain and not fill_missing and [code for code, *_ in filters] in _DEFLATED
     return (_DeflatedRows if is_deflated else Hdf5Rows)(
         file, name, array, array.dtype.newbyteorder("=")
     )
+
+
+def _has_long_runs(array: h5py.Dataset) -> bool:
+    """Whether it is in large chunks of whole rows, all of them written."""
+    if not array.chunks or array.chunks[1:] != array.shape[1:]:
+        return False
+    is_large = math.prod(array.chunks) * array.dtype.itemsize >= _LONG_RUN_BYTES
+    return is_large and _first_unwritten(array) is None
 
 
 def _first_unwritten(array: h5py.Dataset) -> int | None:
@@ -105,6 +119,22 @@ def _first_unwritten(array: h5py.Dataset) -> int | None:
     array.id.chunk_iter(lambda chunk: bands.append(chunk.chunk_offset[0] // array.chunks[0]))
     is_short = np.bincount(np.array(bands, int), minlength=down) < math.prod(across)
     return int(is_short.argmax()) * array.chunks[0]
+
+
+class _ChunkedRows(RawRows):
+    """Chunks that no filter has touched are read without h5py, and so by many threads at once."""
+
+    def __init__(self, file: File, array: h5py.Dataset) -> None:
+        super().__init__(file, array.shape, array.dtype, 0)
+        self._chunk_rows, offsets = array.chunks[0], dict[int, int]()
+        array.id.chunk_iter(lambda own: offsets.update({own.chunk_offset[0]: own.byte_offset}))
+        self._offsets = np.array([offsets[row] for row in range(0, len(array), self._chunk_rows)])
+
+    def _read(self, handle: Handle, start: int, out: np.ndarray) -> None:
+        for first, end in even_pieces(start, start + len(out), self._chunk_rows):
+            chunk, skipped = divmod(first, self._chunk_rows)
+            offset = int(self._offsets[chunk]) + skipped * self._row_bytes
+            self._fill(handle, offset, out[first - start : end - start])
 
 
 class Hdf5Rows(FileRows):
@@ -129,13 +159,11 @@ class Hdf5Rows(FileRows):
         return even_pieces(start, stop, self._step)
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        with self._file.location.hiding_credentials():
-            self._file.version()
-            with _opened(self._file, start) as root:
-                if (array := root[self._name]).shape != self.shape:
-                    raise self._file.changed()
-                for first, end in self.pieces(start, stop):
-                    self._read(array, first, out[first - start : end - start])
+        with self._file.reading(), _opened(self._file, start) as root:
+            if (array := root[self._name]).shape != self.shape:
+                raise self._file.changed()
+            for first, end in self.pieces(start, stop):
+                self._read(array, first, out[first - start : end - start])
 
     def _read(self, array: h5py.Dataset, start: int, out: np.ndarray) -> None:
         rows = slice(start, start + len(out))

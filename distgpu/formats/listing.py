@@ -59,18 +59,13 @@ class Entry(NamedTuple):
     location: Location
     size: int | None = None
 
-    @property
-    def file(self) -> File:
-        assert self.size is not None
-        return File(self.location, self.size)
-
     def format(self) -> str:
         """By its name, or else by its first bytes."""
         if self.size is None:
             return "zarr"
         if name := _FORMATS.get(suffix_of(self.location)):
             return name
-        with self.file.opened() as handle:
+        with File(self.location, self.size).opened() as handle:
             head = handle.bytes_at(0, 8)
         for signature, name in _SIGNATURES.items():
             if head.startswith(signature):

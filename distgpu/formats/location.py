@@ -22,7 +22,7 @@ class Location:
     """An absolute local path, or an fsspec URL with its options."""
 
     url: str
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], options: dict[str, Any] | None = None) -> Self:

@@ -1,6 +1,7 @@
 """Open any stored rows: one file or store, or many end to end."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import zarr
 
+from distgpu.formats.file import File
 from distgpu.formats.joined import joined
 from distgpu.formats.listing import (
     SUFFIXES,
@@ -83,9 +85,21 @@ def open_rows(
     parts = [part for part in each(partial(_open_entry, request), entries) if part]
     if not parts:
         raise ValueError(f"{name} has no rows.")
+    _warn_of_null_ids(parts)
     whole, summary = _end_to_end(parts, request, name)
     whole = whole._replace(folders=folders_of(places, entries))
     return whole, summary, list(map(str, places)) if places[1:] else name
+
+
+def _warn_of_null_ids(parts: list[Opened]) -> None:
+    """It is no error yet, since a selection may leave those rows out."""
+    if faulty := [part for part in parts if part.null_ids]:
+        count = sum(part.null_ids for part in faulty)
+        warnings.warn(
+            f"{count:,} id(s) are null, the first in {faulty[0].ids!r}. Mend those rows or leave "
+            "them out, or their results cannot be written.",
+            stacklevel=4,
+        )
 
 
 def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -101,7 +115,7 @@ def _open_entry(request: Request, entry: Entry) -> Opened | None:
         if (kind := entry.format()) == "zarr":
             return open_store(entry.location, request)
         module = import_module(f"distgpu.formats.{_MODULES[kind]}")
-        opened = getattr(module, f"open_{kind}")(entry.file, request)
+        opened = getattr(module, f"open_{kind}")(File.as_it_is(entry.location), request)
     label = suffix_of(entry.location)[1:] if kind in ("bin", "vecs") else kind
     return opened and opened._replace(format=label)
 

@@ -34,7 +34,8 @@ def open_parquet(file: File, request: Request) -> Opened | None:
         if layout.row_shape is None:
             layout = with_length(layout, _list_length(reader, layout.names[0]), file)
         rows, id_rows = (own and ParquetRows(file, own, footer) for own in (layout, ids))
-    return Opened(rows, layout.names, id_rows, request.id_column)  # type: ignore[arg-type]
+    opened = Opened(rows, layout.names, id_rows, request.id_column)  # type: ignore[arg-type]
+    return opened._replace(null_ids=_null_count(footer, ids.names[0]) if ids else 0)
 
 
 class ParquetRows(ColumnRows):
@@ -58,7 +59,7 @@ class ParquetRows(ColumnRows):
         self.overhead = int(pages) + footer_bytes + _STEP_COPIES * self._step_bytes
 
     def _batches(self, start: int, stop: int) -> Batches:
-        footer, starts = _footer(_Version(self._file))
+        footer, starts = _footer(self._file)
         if starts[-1] != self.shape[0]:
             raise self._file.changed()
         groups = range(starts.searchsorted(start, "right") - 1, starts.searchsorted(stop))
@@ -69,21 +70,10 @@ class ParquetRows(ColumnRows):
                 first += len(batch)
 
 
-class _Version(str):
-    """A file as it is now, for the key of a cache."""
-
-    file: File
-
-    def __new__(cls, file: File) -> "_Version":
-        version = super().__new__(cls, f"{file.location.url} {file.size} {file.version()}")
-        version.file = file
-        return version
-
-
 @lru_cache(MOST_READERS)
-def _footer(version: _Version) -> tuple[pq.FileMetaData, np.ndarray]:
+def _footer(file: File) -> tuple[pq.FileMetaData, np.ndarray]:
     """With its row groups' edges. It is kept, since it grows with the pieces that each need it."""
-    with _reader(version.file) as reader:
+    with _reader(file) as reader:
         return reader.metadata, np.cumsum([0, *(g.num_rows for g in _groups(reader.metadata))])
 
 
@@ -113,6 +103,13 @@ def _leaf(footer: pq.FileMetaData, name: str) -> int:
         return paths.index(name)
     lists = (i for i, path in enumerate(paths) if path.startswith(f"{name}."))
     return next(index for index in lists if footer.schema.column(index).max_repetition_level)
+
+
+def _null_count(footer: pq.FileMetaData, name: str) -> int:
+    """As far as its statistics tell."""
+    leaf = _leaf(footer, name)
+    statistics = (group.column(leaf).statistics for group in _groups(footer))
+    return sum(own.null_count or 0 for own in statistics if own)
 
 
 def _list_length(reader: pq.ParquetFile, name: str) -> int:

@@ -44,13 +44,15 @@ class RawRows(FileRows):
         return even_pieces(start, stop, self._piece_rows)
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        with self._file.location.hiding_credentials(), self._file.opened() as handle:
-            self._file.version()
+        with self._file.reading(), self._file.opened() as handle:
             for first, end in self.pieces(start, stop):
                 self._read(handle, first, out[first - start : end - start])
 
     def _read(self, handle: Handle, start: int, out: np.ndarray) -> None:
-        handle.fill(self._offset + start * self._row_bytes, out)
+        self._fill(handle, self._offset + start * self._row_bytes, out)
+
+    def _fill(self, handle: Handle, offset: int, out: np.ndarray) -> None:
+        handle.fill(offset, out)
         if not self._stored.isnative:
             out.byteswap(inplace=True)
 

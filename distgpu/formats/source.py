@@ -67,6 +67,8 @@ class Opened(NamedTuple):
     ids: Source | None = None
     id_name: str | None = None
     format: str = "zarr"
+    null_ids: int = 0
+    """How many its metadata tells of."""
     folders: frozenset[str] = frozenset()
     """The folders and patterns in which writing Parquet would change these rows."""
 

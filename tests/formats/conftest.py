@@ -60,4 +60,5 @@ def small_pieces(monkeypatch):
     ]:
         monkeypatch.setattr(f"distgpu.formats.{name}", 4000)
     monkeypatch.setattr("distgpu.formats.column_rows.STEP_BYTES", 1000)
+    monkeypatch.setattr("distgpu.formats.hdf5._LONG_RUN_BYTES", 100)
     monkeypatch.setattr("distgpu.formats.raw._LEAST_RUN_BYTES", 100)

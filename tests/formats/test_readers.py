@@ -1,8 +1,10 @@
+import os
 import pickle
 import re
 import struct
 import subprocess
 import sys
+import time
 import uuid
 
 import anndata
@@ -130,7 +132,8 @@ def test_a_null_or_ragged_row_is_named_and_can_be_left_out(tmp_path, suffix, row
 def test_null_dimensions_and_ids_are_named(tmp_path):
     columns = {"x0": [1.0, 2, 3], "x1": [1.0, 2, None], "id": ["a", None, "c"]}
     pq.write_table(pa.table(columns), tmp_path / "x.parquet")
-    rows = distgpu.open(tmp_path / "x.parquet", id_column="id")
+    with pytest.warns(UserWarning, match=r"1 id\(s\) are null, the first in .*x.parquet"):
+        rows = distgpu.open(tmp_path / "x.parquet", id_column="id")
     with pytest.raises(ValueError, match=r"Row 2 of .*x.parquet has a null .* 'x1'"):
         np.asarray(rows)
     with pytest.raises(ValueError, match=r"Row 1 of .*x.parquet has a null .* 'id'"):
@@ -159,6 +162,39 @@ def test_a_truncated_file_is_named(tmp_path, store, name, place):
             distgpu.open(own)
     with pytest.raises(ValueError, match=f"{name} has changed"):
         np.asarray(rows)
+
+
+@pytest.mark.parametrize("name", ["list.parquet", "list.arrow", "lzf.h5", "wide.csv", "c.npy"])
+def test_a_file_that_is_written_again_at_the_same_size_is_named(tmp_path, store, name):
+    path = write(tmp_path, name, X)
+    os.utime(path, (0, 0))
+    opened = [distgpu.open(own) for own in (path, upload(path, store))]
+    path.write_bytes(path.read_bytes())
+    for rows, own in zip(opened, (path, upload(path, store)), strict=True):
+        with pytest.raises(ValueError, match=f"{name} has changed"):
+            np.asarray(rows)
+        assert_array_equal(distgpu.open(own, dtype="float32"), X)
+
+
+@pytest.mark.parametrize("layout", ["earliest", "latest"])
+@pytest.mark.parametrize(("dtype", "block"), [("<f4", None), (">f4", None), ("<f4", 512)])
+def test_hdf5_chunks_are_found_wherever_they_lie(tmp_path, store, layout, dtype, block):
+    with h5py.File(path := tmp_path / "x.h5", "w", libver=layout, userblock_size=block) as file:
+        array = file.create_dataset("x", X.shape, dtype, chunks=(70, 9), maxshape=(None, 9))
+        for start in range(350, -1, -70):
+            array[start : start + 70] = X[start : start + 70]
+            file.flush()
+    for own in path, upload(path, store):
+        assert_array_equal(opened(own)[33:], X[33:])
+
+
+def test_a_workers_own_earlier_copy_of_a_file_is_read(tmp_path, monkeypatch):
+    path, later = write(tmp_path, "c.npy", X), time.time() + 3600
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: later)
+        rows = distgpu.open(path)
+    os.utime(path, (0, 0))
+    assert_array_equal(rows, X)
 
 
 @pytest.mark.parametrize("name", ["list.parquet", "fixed.feather", "chunked.hdf5"])

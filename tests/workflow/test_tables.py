@@ -168,6 +168,20 @@ def test_from_s3_to_s3(tmp_path, rows, keep, bucket):  # noqa: F811
         assert bucket in text and "hunter2" not in text and "dummy-key" not in text
 
 
+@pytest.mark.parametrize("step", [FIT, INDEX, GRAPH], ids=["a fit", "an index", "a graph"])
+def test_a_null_id_is_met_before_any_step_unless_its_row_is_left_out(tmp_path, rows, step):
+    names = pa.array(NAMES, mask=np.arange(600) == 432)
+    pq.write_table(pa.table({"name": names, "vector": list(rows)}), tmp_path / "x.parquet")
+    data, step = TABLE | {"path": "x.parquet"}, step | {"parquet": "written"}
+    file = write_workflow(tmp_path, FIT | {"name": "first"}, step | {"data": data})
+    with pytest.warns(UserWarning, match=r"1 id\(s\) are null, the first in .*x.parquet"):
+        with pytest.raises(ValueError, match=rf"step {step['name']}: Row 432 of .* has a null"):
+            distgpu.run(file)
+        assert not (tmp_path / "out/first").exists()
+        np.save(tmp_path / "some.npy", np.arange(400, 600, 3))
+        distgpu.run(write_workflow(tmp_path, step | {"data": data | {"rows": "some.npy"}}))
+
+
 def test_no_id_is_read_by_the_client(tmp_path, keep, client, monkeypatch):
     read = Dataset._read
 
