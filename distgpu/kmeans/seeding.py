@@ -14,6 +14,8 @@ from distgpu.runtime.table import Table
 
 BATCHES = 8
 MAX_BATCH = 4096
+FEW_CENTRES = 3
+"""So few are measured directly, in one launch where a search takes seven."""
 MIN_CANDIDATES, MAX_TRIALS = 64, 6
 SAMPLE_ROWS_A_CENTRE, MIN_SAMPLE, LARGE_SAMPLE = 16, 1 << 14, 1 << 22
 SAMPLE_ROW_BYTES, PAIR_BYTES = 420, 9
@@ -94,10 +96,6 @@ def _plus_plus(table: Table, values: Array, weights: np.ndarray, count: int, see
     def take(ids: np.ndarray) -> Rows:
         return sample.take(backend.asarray(ids))
 
-    def nearest(ids: np.ndarray) -> tuple[np.ndarray, Array]:
-        distances, labels = backend.nearest(sample, take(ids), EUCLIDEAN, "fused")
-        return to_host(distances), labels
-
     def draw(shares: np.ndarray, size: int) -> np.ndarray:
         """Distinct rows, in rising order."""
         cumulative = np.cumsum(shares, dtype=float)
@@ -107,24 +105,33 @@ def _plus_plus(table: Table, values: Array, weights: np.ndarray, count: int, see
     if table.metric.unit_rows:
         weights = weights * to_host(values.any(axis=1))  # an all-zero row has no direction
     chosen, trials = draw(weights, 1), min(2 + int(math.log(count)), MAX_TRIALS)
-    gaps = np.minimum(nearest(chosen)[0], table.precision.largest) * (weights > 0)
+    gaps = np.minimum(_gaps(backend, sample, take(chosen)), table.precision.largest) * (weights > 0)
     while len(chosen) < count and (unit := gaps.max()) > 0:
         pulse.get()()
         size = min(math.ceil(count / BATCHES), MAX_BATCH, count - len(chosen))
         costs = np.square(gaps / unit, dtype=float) * weights
         candidates = draw(costs, max(size * trials, MIN_CANDIDATES))
-        distances, labels = nearest(candidates)
+        found = backend.nearest(sample, take(candidates), EUCLIDEAN, "fused")
+        distances, labels = map(to_host, found)
         closer = np.flatnonzero(distances < gaps)
         savings = costs[closer] * (1 - np.square(distances[closer] / gaps[closer]))
-        gains = np.bincount(to_host(labels)[closer], savings, len(candidates))
+        gains = np.bincount(labels[closer], savings, len(candidates))
         best = candidates[np.argsort(-gains, kind="stable")[:size]]
-        best = best[_apart(backend, take(best), gaps[best])]
+        if len(best) > 1:
+            best = best[_apart(backend, take(best), gaps[best])]
         chosen = np.append(chosen, best)
         if len(chosen) < count:
-            np.minimum(gaps, nearest(best)[0], out=gaps)
+            np.minimum(gaps, _gaps(backend, sample, take(best)), out=gaps)
 
     # Fewer distinct rows than centres: the rest repeat the first, and so win no row.
     return take(np.append(chosen, np.repeat(chosen[0], count - len(chosen)))).values
+
+
+def _gaps(backend: Backend, rows: Rows, centres: Rows) -> np.ndarray:
+    """Each row's distance to its nearest centre."""
+    if len(centres.values) > FEW_CENTRES:
+        return to_host(backend.nearest(rows, centres, EUCLIDEAN, "fused")[0])
+    return to_host(backend.matrix(centres, rows, EUCLIDEAN)).min(axis=0)
 
 
 def _apart(backend: Backend, ranked: Rows, gaps: np.ndarray) -> np.ndarray:

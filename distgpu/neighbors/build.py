@@ -1,6 +1,5 @@
 """Build a graph: exact search within cells, then NN-descent, until a sample shows the recall."""
 
-
 import numpy as np
 
 from distgpu.neighbors.audit import STANDARD_ERRORS, Audit

@@ -42,8 +42,13 @@ class Subspaces:
         self._grid = Grid.covering(largest, finest, self._precision).on(backend)
         self._scale = scale_to(LARGEST_WORD, largest.max(), self._precision)
 
-    def improved(self, words: Array, rounds: int, random: np.random.Generator) -> Coded:
-        """Lloyd's rounds, with exact sums. Words that are infinite have not been started."""
+    def improved(
+        self, words: Array, rounds: int, random: np.random.Generator, seeding: int = 0
+    ) -> Coded:
+        """Lloyd's rounds, with exact sums. Words that are infinite have not been started.
+
+        The first `seeding` rounds are known to leave some unused, which saves asking the device.
+        """
         backend, xp, (n_rows, count, depth) = self._backend, self._backend.xp, self._parts.shape
         n_words, total = len(words), len(words) * count
         sums, sizes = self._grid.zeros(xp, total), xp.zeros(total, np.int64)
@@ -58,7 +63,7 @@ class Subspaces:
             backend.accumulate(sums, sizes, self._rows, None, self._grid.anchors, moves)
             means = backend.divide(sums, sizes, self._grid.units, self._precision)
             means, is_unused = means.reshape(count, n_words, depth), sizes.reshape(count, -1) == 0
-            is_seeding = left and is_unused.any()
+            is_seeding = left and (rounds - left <= seeding or bool(is_unused.any()))
             if is_seeding:
                 seeds = self._seeds(is_unused, errors, random)
                 means = xp.where(is_unused[..., None], seeds, means)
@@ -85,7 +90,7 @@ def fit_codebooks(
     words[0] = 0
     step = max(1, min(SEEDING_SHARE, len(residuals) // (16 * len(words))))
     some = Subspaces(backend, residuals[::step].copy(), subspaces)
-    words = some.improved(words, SEEDING_ROUNDS + SETTLING_ROUNDS, random).words
+    words = some.improved(words, SEEDING_ROUNDS + SETTLING_ROUNDS, random, SEEDING_ROUNDS).words
     del some
     return Subspaces(backend, residuals, subspaces).improved(words, ROUNDS, random)
 
