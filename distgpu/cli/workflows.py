@@ -1,5 +1,8 @@
 """The subcommands that take a workflow."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,10 +43,11 @@ def run(
     from distgpu.workflow.messages import one_line, plain_messages
 
     with plain_messages(debug, "Interrupted. Any finished steps are saved. Run again to resume."):
-        from distgpu.workflow.display import choose_display
-        from distgpu.workflow.execute import execute
-        from distgpu.workflow.steps import REPORT
-        from distgpu.workflow.summary import summarize
+        with _importing():
+            from distgpu.workflow.display import choose_display
+            from distgpu.workflow.execute import execute
+            from distgpu.workflow.steps import REPORT
+            from distgpu.workflow.summary import summarize
 
         workflow = _read(file, settings, scheduler)
         typer.echo(summarize(execute(workflow, choose_display(), rerun)))
@@ -58,10 +62,11 @@ def plan(
     from distgpu.workflow.messages import plain_messages
 
     with plain_messages(debug):
-        from distgpu.runtime.progress import listening
-        from distgpu.workflow.display import progress_lines
-        from distgpu.workflow.preview import preview_workflow
-        from distgpu.workflow.preview_text import describe_previews
+        with _importing():
+            from distgpu.runtime.progress import listening
+            from distgpu.workflow.display import progress_lines
+            from distgpu.workflow.preview import preview_workflow
+            from distgpu.workflow.preview_text import describe_previews
 
         # As a run does, it waits for memory that other jobs hold.
         with progress_lines("plan") as show, listening(show):
@@ -79,6 +84,17 @@ def schema() -> None:
     from distgpu.workflow.schema import workflow_schema
 
     typer.echo(json.dumps(workflow_schema(), indent=2))
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Modules leave no garbage, and searching them for some takes a third of a short run."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _read(file: Path, settings: list[str] | None, scheduler: str | None) -> "Workflow":
