@@ -5,13 +5,13 @@ from typing import NamedTuple, Protocol
 from distgpu.backend.protocol import Array
 
 OCTAVES, HALVINGS = 24.0, 24
-"""A bandwidth is sought so far on both sides of 1, by so many halvings of that range."""
+"""A bandwidth is sought from 2^-OCTAVES to 2^OCTAVES, in so many halvings of that range."""
 LONGEST_MOVE = 4.0
 """Along one axis, for one pair and a learning rate of 1."""
 SOFTENING, TOUCHING = 1e-3, 1e-30
 """Added to a squared distance, for a push and for a pull."""
 HIGHEST_POWER = 1e30
-"""Of a d^2b, which a steep curve would take past float32."""
+"""The cap on a d^2b, which a steep curve would take past float32."""
 GOLDEN = 0x9E3779B9
 """Adding it each epoch spreads a row's 32-bit phases evenly."""
 MULTIPLIER, INCREMENT = 747796405, 1013904223
@@ -19,7 +19,7 @@ MULTIPLIER, INCREMENT = 747796405, 1013904223
 
 
 class Pulls(NamedTuple):
-    """Each row's links, of which it draws some in each epoch. It has at least one."""
+    """Each row's links, one or more. In an epoch it draws `draws` of them, by their weights."""
 
     offsets: Array
     """int64. A row's links lie between two of them."""

@@ -22,7 +22,7 @@ leaves the component from each. It weighs infinity if there is none."""
 class Forest(NamedTuple):
     ends: Array
     weights: Array
-    """The known `Edges`. A row's last is the one that it has searched for."""
+    """The known `Edges`. The last column holds what a row's latest search found."""
     floors: Array
     components: Array
     """Numbered from 0, as int32."""
@@ -30,9 +30,9 @@ class Forest(NamedTuple):
     heights: Array
     """The ends and the weights of the edges that have been taken."""
     cores: Array
-    """What the weights were made from. A `Finder` needs that again after a snapshot."""
+    """The core distances, which a `Finder` needs again after a snapshot."""
     unproven: int = 0
-    """How many were missing at the first search."""
+    """How many of the tree's edges were missing at the first search."""
     done: bool = False
 
     @classmethod

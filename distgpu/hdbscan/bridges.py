@@ -16,9 +16,9 @@ from distgpu.neighbors.costs import rates_of
 from distgpu.runtime.shelves import runs
 
 FIRST_NEIGHBOURS, GROWTH = 2, 8
-"""A row's nearest may have such long core distances that its lightest edge goes to a later one."""
+"""How many a row asks for at first, and the factor if their core distances leave it in doubt."""
 STEP_SECONDS, LEAST_STEP_ROWS = 30, 1 << 14
-"""Snapshots are taken between steps. Their rows depend on no cluster, since they settle ties."""
+"""Snapshots are taken between steps. A step's size can settle ties, so no cluster changes it."""
 
 
 class Bridges:
@@ -42,7 +42,7 @@ class Bridges:
         return rows, Edges(*(xp.where(is_before, one, other[::-1]) for one, other in pairs))
 
     def _lightest(self, rows: Array, order: Array, limits: Array) -> Edges:
-        """From each row to the first of `order`, up to its limit."""
+        """Each row's lightest edge to the rows of `order` that come before its limit."""
         xp, k = self._xp, FIRST_NEIGHBOURS
         cores = self._reachability.cores
         edges = Edges(rows.astype(np.int32), xp.full(len(rows), np.inf, cores.dtype))
@@ -54,7 +54,7 @@ class Bridges:
         return edges
 
     def _shared_out(self, rows: Array, order: Array, limits: Array, k: int) -> list[Array]:
-        """Each worker takes a part of each batch, and all get the results. Limits never fall."""
+        """Each worker takes a part of each batch, and all get the results. The limits rise."""
         book, peers = self._book, self._book.table.peers
         parts: list[list[Array]] = []
         for batch in runs(range(len(rows)), self._fitting(k) * peers.size):

@@ -12,13 +12,13 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.density import Exits
 from distgpu.backend.metrics import Distance
 from distgpu.backend.precision import precision_for
-from distgpu.checks import require_choice, require_integer
+from distgpu.checks import require_choice, require_integer, require_not_negative
 from distgpu.hdbscan import prediction
 from distgpu.hdbscan.centres import CENTRES, centroids, medoids
 from distgpu.hdbscan.hierarchy import Hierarchy, as_records, cut
 from distgpu.hdbscan.jobs import RESULTS, Fitting, Order, cluster_table, fitting_graph, fitting_rows
 from distgpu.hdbscan.membership import exemplars, partings_of
-from distgpu.hdbscan.parameters import checked_size, order_for, require_distance
+from distgpu.hdbscan.parameters import order_for, require_distance
 from distgpu.hdbscan.prediction import Blending, Placing, Space
 from distgpu.hdbscan.selection import Selection
 from distgpu.neighbors.given import Given
@@ -120,7 +120,7 @@ class HDBSCAN(ClusterMixin, KeepsRows):
         parameters = self.get_params(deep=False)
         identity = {"min_samples": order.min_samples, "alpha": order.alpha}
         identity |= {name: parameters[name] for name in ("metric", "metric_params")}
-        if given.graph and self.checkpoint is not None:  # A snapshot goes by the distances alone.
+        if given.graph and self.checkpoint is not None:  # the job hashes only the distances
             identity["indices"] = job.companions[0].in_memory()
         checkpoint = checkpoint_for(parameters.pop("checkpoint"), job, identity)
         learnt, results = run_shelved(job, cluster_table, order, *source, checkpoint=checkpoint)
@@ -175,8 +175,8 @@ class HDBSCAN(ClusterMixin, KeepsRows):
         """The labels that the tree gives when it is cut at one distance, as in DBSCAN*."""
         check_is_fitted(self)
         require_integer("min_cluster_size", min_cluster_size, 1)
-        level = checked_size("cut_distance", cut_distance)
-        labels = cut(_on_host(self.minimum_spanning_tree_), level, min_cluster_size)
+        require_not_negative("cut_distance", cut_distance)
+        labels = cut(_on_host(self.minimum_spanning_tree_), float(cut_distance), min_cluster_size)
         return in_form_of(as_input(self.labels_, "labels_", ndim=1), labels)
 
     @property
@@ -220,6 +220,8 @@ class HDBSCAN(ClusterMixin, KeepsRows):
         given.require_others(max(order.min_samples - 1, 1), f"min_samples={order.min_samples}")
         if self.store_centers and (given.graph or not order.distance):
             raise ValueError("store_centers needs the rows, and X has only distances.")
+        if not order.distance:
+            given.require_square("metric='precomputed'")
         if not given.graph:
             return given, order, fitting_rows(given.rows, order)
         require_distance(given.graph.metric, "The metric of X's graph")
@@ -293,5 +295,5 @@ def _on_host(array: Any) -> np.ndarray:
 
 
 def _unproven(graph: Graph, count: int) -> int:
-    """Lists that may lack a neighbour prove nothing."""
+    """An approximate graph may lack any neighbour, and so proves no edge."""
     return count if getattr(graph, "method", None) == "exact" else len(graph.indices) - 1

@@ -13,7 +13,7 @@ import numpy as np
 from distgpu.backend.arrays import to_host
 from distgpu.backend.cpu.dendrogram import Node, point_away_from_first
 from distgpu.backend.metrics import EUCLIDEAN, Distance
-from distgpu.backend.precision import power_of_two, precision_for
+from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array
 from distgpu.hdbscan.boruvka import Forest, grow
 from distgpu.hdbscan.hierarchy import Hierarchy, condensed, outlier_scores
@@ -74,31 +74,29 @@ class Learnt(NamedTuple):
 
 
 def fitting_rows(rows: Input, order: Order) -> Fitting:
-    (n_rows, width), k = rows.shape, order.list_length(rows.shape[0])
+    n_rows, k = rows.shape[0], order.list_length(rows.shape[0])
     if order.distance:
         goal = Goal(order.distance, k, "exact", 1.0, 0)
         return _with_forest(graph_job(rows, goal), k, partial(FromRows, goal))
-    if n_rows != width:
-        raise ValueError(f"With metric='precomputed', X must be square, not {n_rows} x {width}.")
-    return _with_forest(_lone_job(rows, ENTRY_BYTES * n_rows), k, partial(FromMatrix, k))
+    return _with_forest(_one_device_job(rows, ENTRY_BYTES * n_rows), k, partial(FromMatrix, k))
 
 
 def fitting_graph(distances: Input, indices: Input) -> Fitting:
-    job = _lone_job(distances, 0)._replace(companions=(indices,))
+    job = _one_device_job(distances, 0)._replace(companions=(indices,))
     return _with_forest(job, distances.shape[1], FromGraph)
 
 
-def _lone_job(distances: Input, row_bytes: int) -> Job:
-    """It runs on one device, and works on some rows at a time."""
+def _one_device_job(distances: Input, row_bytes: int) -> Job:
+    """`row_bytes` is the scratch for one row of the distances, which are worked on in batches."""
     n_rows, precision = distances.shape[0], precision_for(distances.dtype)
     least, ample = row_bytes, row_bytes * min(n_rows, AMPLE_ROWS)
-    shelving = Shelving(0, False, least, ample, stays=True, row_step=power_of_two(n_rows))
+    shelving = Shelving(0, False, least, ample).on_one_device(n_rows)
     work = Work(1, (), 0, method="within room", shelving=shelving)
     return Job(distances, EUCLIDEAN, precision, work)
 
 
 def _with_forest(job: Job, k: int, source: Callable[[Table, int], Source]) -> Fitting:
-    """It holds the lists and the edges that are made of them, or later two sets of edges."""
+    """With room for the lists and the edges that are made of them, or for two sets of edges."""
     n_rows, real, work = job.rows.shape[0], job.precision.dtype, job.work
     assert work.shelving
     size, whole = n_rows * ((k + 1) * (24 + 4 * real.itemsize) + ROUND_BYTES), np.dtype(np.int32)

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from distgpu.backend.metrics import Distance
-from distgpu.checks import require_choice, require_integer
+from distgpu.checks import (
+    require_choice,
+    require_flag,
+    require_integer,
+    require_not_negative,
+    require_number,
+)
 from distgpu.distances.choices import distance_for
 from distgpu.hdbscan.jobs import Order
 from distgpu.hdbscan.selection import Rule
@@ -21,10 +24,9 @@ def order_for(parameters: Mapping[str, Any]) -> Order:
     size, samples = parameters["min_cluster_size"], parameters["min_samples"]
     require_integer("min_cluster_size", size, 2)
     require_integer("min_samples", samples := size if samples is None else samples, 1)
-    if (alpha := checked_size("alpha", parameters["alpha"])) == 0:
-        raise ValueError("alpha must be above 0.")
+    require_number("alpha", alpha := parameters["alpha"], above_zero=True)
     distance = _distance(parameters["metric"], parameters["metric_params"])
-    return Order(int(size), int(samples), alpha, _rule(parameters), distance)
+    return Order(int(size), int(samples), float(alpha), _rule(parameters), distance)
 
 
 def require_distance(metric: str, owner: str = "metric") -> None:
@@ -47,13 +49,7 @@ def _rule(parameters: Mapping[str, Any]) -> Rule:
     require_choice("cluster_selection_method", method, ("eom", "leaf"))
     if most is not None:
         require_integer("max_cluster_size", most, 1)
-    if not isinstance(allows_root := parameters["allow_single_cluster"], bool | np.bool_):
-        raise ValueError(f"allow_single_cluster must be True or False, not {allows_root!r}.")
-    epsilon = checked_size("cluster_selection_epsilon", parameters["cluster_selection_epsilon"])
-    return Rule(method, epsilon, most or math.inf, bool(allows_root))
-
-
-def checked_size(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-        raise ValueError(f"{name} must be a finite number of 0 or more, not {value!r}.")
-    return float(value)
+    require_flag("allow_single_cluster", allows_root := parameters["allow_single_cluster"])
+    epsilon = parameters["cluster_selection_epsilon"]
+    require_not_negative("cluster_selection_epsilon", epsilon)
+    return Rule(method, float(epsilon), most or math.inf, bool(allows_root))

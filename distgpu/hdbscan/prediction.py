@@ -28,7 +28,7 @@ Arrays = TypeVar("Arrays", Exits, Partings, Selection)
 ROW_MODEL_BYTES = 64
 """What the tree takes for each fitted row."""
 EXEMPLAR_COPIES, CLUSTER_COPIES = 3, 10
-"""Of a row's distances to the exemplars and to the clusters, while memberships are computed."""
+"""How many copies memberships take of a row's distances to the exemplars and to the clusters."""
 
 
 class Space(NamedTuple):
@@ -69,7 +69,7 @@ class Placing(NamedTuple):
     space: Space
     min_samples: int
     inner_distances: np.ndarray
-    """The fitted rows' core distances with one sample fewer, for which a new row may stand."""
+    """The fitted rows' core distances with one sample fewer, since a new row counts as one."""
     exits: Exits
 
     def attach(self, block: Block, fitted: Array) -> tuple[Exits, Array]:

@@ -21,7 +21,7 @@ class Rule(NamedTuple):
 
 class Selection(NamedTuple):
     labels: Array
-    """For each cluster of the tree, that of the chosen one which it is or is under."""
+    """For each cluster of the tree, the label of the chosen one that it is, or is under."""
     peaks: Array
     """For each cluster of the tree, the death of that chosen one."""
     reaches: Array
@@ -52,19 +52,19 @@ def chosen_clusters(labels: np.ndarray) -> np.ndarray:
 def select(tree: Hierarchy, exits: Exits, rule: Rule) -> np.ndarray:
     """For each cluster of the tree, its label."""
     if rule.method == "eom":
-        is_chosen = _outlast_their_parts(tree, stabilities(tree, exits), rule)
+        is_chosen = _by_excess_of_mass(tree, stabilities(tree, exits), rule)
     else:
         is_chosen = ~np.isin(np.arange(len(tree.parents)), np.append(tree.parents, 0))
-    labels = _handed_down(tree, is_chosen)
+    labels = _numbered(tree, is_chosen)
     if rule.epsilon:
         is_chosen = np.zeros_like(is_chosen)
-        is_chosen[_raised(tree, rule)[chosen_clusters(labels)]] = True
-        labels = _handed_down(tree, is_chosen)
+        is_chosen[_ancestors_above_epsilon(tree, rule)[chosen_clusters(labels)]] = True
+        labels = _numbered(tree, is_chosen)
     return labels
 
 
-def _outlast_their_parts(tree: Hierarchy, stability: np.ndarray, rule: Rule) -> np.ndarray:
-    """Excess of mass: the clusters that are as stable as the best choice among their parts."""
+def _by_excess_of_mass(tree: Hierarchy, stability: np.ndarray, rule: Rule) -> np.ndarray:
+    """The clusters that are as stable as the best choice among their parts."""
     parents, own = tree.parents.tolist(), stability.tolist()
     is_chosen, below = tree.sizes <= rule.most_size, [0.0] * len(parents)
     # As in scikit-learn, the root is as large as its children.
@@ -77,7 +77,7 @@ def _outlast_their_parts(tree: Hierarchy, stability: np.ndarray, rule: Rule) -> 
     return is_chosen
 
 
-def _raised(tree: Hierarchy, rule: Rule) -> np.ndarray:
+def _ancestors_above_epsilon(tree: Hierarchy, rule: Rule) -> np.ndarray:
     """For each cluster that is born below epsilon, its first ancestor that is born above it."""
     births, ancestors = tree.births.astype(float), [0]
     for cluster, parent in enumerate(tree.parents[1:].tolist(), 1):
@@ -88,7 +88,7 @@ def _raised(tree: Hierarchy, rule: Rule) -> np.ndarray:
     return np.where(births < rule.epsilon, ancestors, np.arange(len(births)))
 
 
-def _handed_down(tree: Hierarchy, is_chosen: np.ndarray) -> np.ndarray:
+def _numbered(tree: Hierarchy, is_chosen: np.ndarray) -> np.ndarray:
     """Number the chosen clusters that are under no other, and give those under them the same."""
     labels: list[int] = []
     count = 0

@@ -51,6 +51,18 @@ class Given(NamedTuple):
                 "it, or build the graph anew."
             )
 
+    def require_square(self, setting: str) -> None:
+        """`setting` is the user's, which says that the rows are a matrix of pairs."""
+        if not self.graph and (shape := self.rows.shape)[0] != shape[1]:
+            raise ValueError(f"With {setting}, X must be square, but its shape is {shape}.")
+
+    def checked_start(self, init: Any, n_components: int) -> Input:
+        """A layout's first places, which the user gave."""
+        start, shape = as_input(init, "init"), (self.rows.shape[0], n_components)
+        if start.shape != shape:
+            raise ValueError(f"init has shape {start.shape}, but X and n_components need {shape}.")
+        return start
+
     def neighbours(self, k: int, metric: str, seed: int, checkpoint: Path) -> Neighbours:
         """Each row's nearest `k` others, in the input's form. It builds a graph if it has none."""
         graph = self.graph or knn_graph(self.data, k, metric, "auto", seed, checkpoint=checkpoint)

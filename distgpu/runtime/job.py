@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distgpu.backend.metrics import Metric
-from distgpu.backend.precision import Precision
+from distgpu.backend.precision import Precision, power_of_two
 from distgpu.runtime.inputs import Home, Input
 
 
@@ -37,6 +37,10 @@ class Shelving(NamedTuple):
     """Whether all that it keeps must be on the device. Then only more workers make room."""
     row_step: int = 1
     """Each worker's rows start at a multiple of this power of two."""
+
+    def on_one_device(self, n_rows: int) -> "Shelving":
+        """With all the rows on one worker, and all that it keeps on that worker's device."""
+        return self._replace(stays=True, row_step=power_of_two(n_rows))
 
 
 class Work(NamedTuple):

@@ -23,8 +23,8 @@ def given_for(X: Any, affinity: str) -> Given:
     if given.graph:
         if not affinity.endswith("nearest_neighbors"):
             raise ValueError(f"X is a graph, which cannot serve for affinity={affinity!r}.")
-    elif affinity.startswith("precomputed") and (shape := given.rows.shape)[0] != shape[1]:
-        raise ValueError(f"With affinity={affinity!r}, X must be square, but its shape is {shape}.")
+    elif affinity.startswith("precomputed"):
+        given.require_square(f"affinity={affinity!r}")
     return given
 
 

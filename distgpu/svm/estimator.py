@@ -18,7 +18,14 @@ from distgpu.backend.arrays import to_host
 from distgpu.backend.metrics import GRAM_KERNELS
 from distgpu.backend.precision import precision_for
 from distgpu.backend.select import get_backend
-from distgpu.checks import Seed, require_choice, require_integer, require_number, require_seed
+from distgpu.checks import (
+    Seed,
+    require_choice,
+    require_flag,
+    require_integer,
+    require_number,
+    require_seed,
+)
 from distgpu.kmeans.parameters import as_weights
 from distgpu.runtime.fitted import Fitted
 from distgpu.runtime.inputs import Input, as_input, is_dask
@@ -36,8 +43,8 @@ if TYPE_CHECKING:
     from distgpu.formats.saved import SavedResult
 
 WIDEST = 1 << 17
-"""The usual limit is the screens', and nothing here is screened. Past this one, the fixed-point
-squared lengths of a GPU's Gram kernels could overflow."""
+"""Wider rows could overflow the fixed-point squared lengths of a GPU's Gram kernels. The usual,
+lower limit is for neighbour searches."""
 LEAST_TOLERANCE = 1e-12
 MOST_STEPS, MOST_STEPS_A_ROW = 100_000_000, 100
 """With no `max_iter`, the larger of these ends a pair that would never converge."""
@@ -74,7 +81,7 @@ class SVC(ClassifierMixin, Fitted):
     decision_function_shape : {"ovr", "ovo"}
         A column for each class, or for each pair.
     break_ties : bool
-        Whether equal votes are settled by the decisions, and not by the order of the classes.
+        Whether equal votes are with_gamma by the decisions, and not by the order of the classes.
     checkpoint : path or URL of a folder
         Where `fit` keeps snapshots, to go on from when it is run again.
 
@@ -136,7 +143,7 @@ class SVC(ClassifierMixin, Fitted):
 
         self._check_columns(X, rows.data, reset=True)
         self.classes_, self.class_weight_ = names, by_class
-        self._become(trained, classes.codes)
+        self._keep_trained(trained, classes.codes)
         self.fit_status_ = int((gap := trained.machines.gaps.max()) >= stop.tolerance)
         if self.fit_status_:
             message = (
@@ -148,12 +155,12 @@ class SVC(ClassifierMixin, Fitted):
 
     def predict(self, X: Any) -> Any:
         """The class that wins the most pairs, for each row."""
-        rows, (panel, vectors) = self._fitted_input(X), self._panel()
+        rows, (voters, vectors) = self._fitted_input(X), self._voters()
         self._check_ties()
-        job = voting.deciding_job(rows, panel, vectors, self._numbers.dtype)
-        verdict = partial(voting.winner, self._numbers, self.break_ties)
-        (found,) = map_rows(job, partial(voting.decide, panel, verdict), vectors)
-        if self._numbers is self.classes_:
+        job = voting.deciding_job(rows, voters, vectors, self._device_labels.dtype)
+        read = partial(voting.winner, self._device_labels, self.break_ties)
+        (found,) = map_rows(job, partial(voting.decide, voters, read), vectors)
+        if self._device_labels is self.classes_:
             return found
         if is_dask(found):
             is_text = self.classes_.dtype.kind == "U"  # a Dataset has that as objects
@@ -164,10 +171,10 @@ class SVC(ClassifierMixin, Fitted):
     def decision_function(self, X: Any) -> Any:
         """With two classes a value for each row, positive for the second. With more, a column for
         each class or each pair."""
-        rows, (panel, vectors) = self._fitted_input(X), self._panel()
-        verdict, result = self._decisions(rows)
-        job = voting.deciding_job(rows, panel, vectors, result)
-        return map_rows_lazily(job, partial(voting.decide, panel, verdict), vectors)[0]
+        rows, (voters, vectors) = self._fitted_input(X), self._voters()
+        read, result = self._decisions(rows)
+        job = voting.deciding_job(rows, voters, vectors, result)
+        return map_rows_lazily(job, partial(voting.decide, voters, read), vectors)[0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of the rows that get their label."""
@@ -211,11 +218,13 @@ class SVC(ClassifierMixin, Fitted):
         return self._job(rows, classes)
 
     def job_for_predict(self, X: Any) -> Job:
-        return voting.deciding_job(self._fitted_input(X), *self._panel(), self._numbers.dtype)
+        return voting.deciding_job(
+            self._fitted_input(X), *self._voters(), self._device_labels.dtype
+        )
 
     def job_for_decision_function(self, X: Any) -> Job:
         rows = self._fitted_input(X)
-        return voting.deciding_job(rows, *self._panel(), self._decisions(rows)[1])
+        return voting.deciding_job(rows, *self._voters(), self._decisions(rows)[1])
 
     def as_if_fitted(self, X: Any, y: Any) -> Self:
         """A model of the largest shapes that `fit` could give, in zeros that take no memory."""
@@ -250,7 +259,7 @@ class SVC(ClassifierMixin, Fitted):
             learnt["classes"] = [labels.dtype.str, plain.tolist()]
         return learnt
 
-    def _become(self, trained: Trained, codes: np.ndarray) -> None:
+    def _keep_trained(self, trained: Trained, codes: np.ndarray) -> None:
         self.gamma_, support, self.support_vectors_, machines = trained
         self.support_, self.n_iter_ = support.astype(np.int32), machines.steps
         self.n_support_ = np.bincount(codes[support], minlength=len(self.classes_)).astype(np.int32)
@@ -261,8 +270,8 @@ class SVC(ClassifierMixin, Fitted):
         if isinstance(self.class_weight, Mapping):  # JSON would turn its keys into text
             self._fitted_parameters["class_weight"] = list(self.class_weight.items())
 
-    def _panel(self) -> tuple[voting.Panel, np.ndarray]:
-        """With the vectors that it weighs. A linear machine has one, its plane's normal."""
+    def _voters(self) -> tuple[voting.Voters, np.ndarray]:
+        """With the vectors that they weigh: the support vectors, or each linear pair's normal."""
         name, degree, coef0 = (
             self._fitted_parameters[key] for key in ("kernel", "degree", "coef0")
         )
@@ -275,9 +284,9 @@ class SVC(ClassifierMixin, Fitted):
             weights = voting.weights_by_pair(self.dual_coef_, self.n_support_)
         kernel, sign = Kernel(name, self.gamma_, degree, coef0), self._sign
         tally = voting.tally_of(len(self.classes_))
-        return voting.Panel(kernel, sign * weights, sign * intercepts, tally, centre), vectors
+        return voting.Voters(kernel, sign * weights, sign * intercepts, tally, centre), vectors
 
-    def _decisions(self, rows: Input) -> tuple[voting.Verdict, np.dtype]:
+    def _decisions(self, rows: Input) -> tuple[voting.Reader, np.dtype]:
         self._check_ties()
         real = precision_for(rows.dtype, self.support_vectors_.dtype).dtype
         count = len(self.classes_)
@@ -293,7 +302,7 @@ class SVC(ClassifierMixin, Fitted):
         return -1 if len(self.classes_) == 2 else 1
 
     @property
-    def _numbers(self) -> np.ndarray:
+    def _device_labels(self) -> np.ndarray:
         """The classes as a device can hold them."""
         is_numeric = self.classes_.dtype.kind in "biuf"
         return self.classes_ if is_numeric else np.arange(len(self.classes_), dtype=np.int32)
@@ -321,7 +330,6 @@ class SVC(ClassifierMixin, Fitted):
 
     def _check_ties(self) -> None:
         require_choice("decision_function_shape", self.decision_function_shape, ("ovr", "ovo"))
-        if not isinstance(self.break_ties, bool | np.bool_):
-            raise ValueError(f"break_ties must be true or false, not {self.break_ties!r}.")
+        require_flag("break_ties", self.break_ties)
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'.")

@@ -29,8 +29,8 @@ class Kernel(NamedTuple):
         assert isinstance(distance.measure, Metric)
         return distance.measure, finish
 
-    def settled(self, table: Table, shelf: Shelf) -> "Kernel":
-        """Together, with a number for gamma."""
+    def with_gamma(self, table: Table, shelf: Shelf) -> "Kernel":
+        """With a number in place of "scale" or "auto". All the workers call it together."""
         if not isinstance(self.gamma, str):
             return self._replace(gamma=float(self.gamma))
         is_scaled = self.gamma == "scale" and self.name != "linear"

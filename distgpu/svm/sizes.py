@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from distgpu.backend.metrics import EUCLIDEAN
-from distgpu.backend.precision import power_of_two, precision_for
+from distgpu.backend.precision import precision_for
 from distgpu.runtime.inputs import Input
 from distgpu.runtime.job import Job, Shelving, Work
 
@@ -16,11 +16,11 @@ SOLVER_BYTES, LABEL_BYTES = 256, 48
 """For each row of a pair, and for each row of all."""
 TILE_BYTES = 4 << 20
 SUPPORT_SHARE = 1 / 4
-"""A guess at how many of a pair's lines are computed, which only places the job."""
+"""A guess at how many of a pair's lines are computed, used only to choose the workers."""
 
 
 def working_rows(length: int) -> int:
-    """The most in a working set. It changes the bits, so memory has no say in it."""
+    """The most in a working set. It changes the result, so it does not depend on free memory."""
     fewest, most = WORKING_ROWS
     return min(length, most, max(fewest, WORKING_ENTRIES // length))
 
@@ -42,8 +42,8 @@ def fit_job(rows: Input, class_sizes: np.ndarray, cache_bytes: int, is_linear: b
 
     ample = least + min(cache_bytes, longest * longest * size)
     shelving = Shelving(0, False, least, ample, sent_bytes=rivals * width * rows.dtype.itemsize)
-    if is_binary:  # one device has all the rows, and solves where they lie
-        shelving = shelving._replace(stays=True, row_step=power_of_two(n_rows))
+    if is_binary:  # the only pair is solved where its rows lie
+        shelving = shelving.on_one_device(n_rows)
     cause = f"One device trains a pair of classes, and the largest has {longest:,} rows. "
     met = math.ceil(rivals * longest * SUPPORT_SHARE)
     work = Work(met, (), 0, method="within room", cause=cause, shelving=shelving)

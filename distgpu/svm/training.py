@@ -55,7 +55,7 @@ class Trained(NamedTuple):
 def train(table: Table, problem: Problem) -> tuple[Trained, None]:
     report(Advanced("reading"))
     shelf, classes = table.shelves.of_rows(Block.finite_values), problem.classes
-    problem = problem._replace(kernel=problem.kernel.settled(table, shelf))
+    problem = problem._replace(kernel=problem.kernel.with_gamma(table, shelf))
     # Pairs of like size share a turn, so that no worker waits long.
     order = np.argsort(-classes.sizes[classes.pairs].sum(axis=1), kind="stable")
 
@@ -69,20 +69,20 @@ def train(table: Table, problem: Problem) -> tuple[Trained, None]:
         ids = np.empty(0, np.int64) if own is None else classes.rows_of(own)
         (values,) = table.shelves.take(range(len(ids)) if len(order) == 1 else ids, shelf)
         descent = None if own is None else _solve(table, problem, own, ids, values)
-        machines = _on_host(machines)
+        machines = _writable(machines)
         for solved in filter(None, table.peers.share(descent)):
             _record(machines, classes, solved)
         count = machines.solved + len(pairs)
         report(Advanced("pairs of classes", count, len(order)))
         return machines._replace(solved=count, done=count == len(order))
 
-    machines = _on_host(table.iterate(Machines, start, turn))
+    machines = _writable(table.iterate(Machines, start, turn))
     support = np.flatnonzero(machines.coefficients.any(axis=0))
     support = support[np.argsort(classes.codes[support], kind="stable")]
     if not len(support):
         raise ValueError(f"C times the weights is too small for {table.precision.name}. Raise it.")
     machines = machines._replace(coefficients=machines.coefficients[:, support])
-    vectors = _gathered(table, shelf, support)
+    vectors = _rows_on_host(table, shelf, support)
     return Trained(float(problem.kernel.gamma), support, vectors, machines), None
 
 
@@ -125,8 +125,8 @@ def _descend(table: Table, problem: Problem, pair: int, solver: Solver) -> Desce
     return descent._replace(errors=None)
 
 
-def _on_host(machines: Machines) -> Machines:
-    """A snapshot's arrays come on the device, or from a message that is not for changing."""
+def _writable(machines: Machines) -> Machines:
+    """On the host. A snapshot's arrays arrive on the device, or in a read-only message."""
     return Machines._make(
         np.require(to_host(field), requirements="W") if np.ndim(field) else field
         for field in machines
@@ -142,8 +142,8 @@ def _record(machines: Machines, classes: Classes, descent: Descent) -> None:
     machines.gaps[pair] = descent.gap
 
 
-def _gathered(table: Table, shelf: Shelf, ids: np.ndarray) -> np.ndarray:
-    """Together, some rows on the first worker's host."""
+def _rows_on_host(table: Table, shelf: Shelf, ids: np.ndarray) -> np.ndarray:
+    """Only the first worker gets them, but all must call it."""
     wanted = ids[:0] if table.peers.rank else ids
     rows = np.empty((len(wanted), table.width), table.precision.dtype)
     for run in runs(range(len(ids)), max(1, table.shelves.room // (4 * shelf.row_bytes))):

@@ -22,8 +22,8 @@ BATCH_ENTRIES, LEAST_BATCH = 1 << 24, 192
 DECISION_COPIES = 12
 
 
-class Panel(NamedTuple):
-    """All that deciding takes, apart from the support vectors."""
+class Voters(NamedTuple):
+    """Each pair's machine, apart from the vectors that it weighs."""
 
     kernel: Kernel
     weights: sparse.csr_array
@@ -39,8 +39,8 @@ class Panel(NamedTuple):
         return 2 * self.weights.shape[1] + DECISION_COPIES * len(self.intercepts)
 
 
-Verdict = Callable[[Backend, Panel, Array], Array]
-"""From the decisions by pair and row, a result for each row."""
+Reader = Callable[[Backend, Voters, Array], Array]
+"""Reads a result for each row off the decisions, which have a row for each pair."""
 
 
 def weights_by_pair(coefficients: np.ndarray, n_support: np.ndarray) -> sparse.csr_array:
@@ -60,59 +60,59 @@ def tally_of(n_classes: int) -> sparse.csr_array:
     return sparse.csr_array((np.tile([1.0, -1.0], len(pairs)), places))
 
 
-def deciding_job(rows: Input, panel: Panel, vectors: np.ndarray, result: np.dtype) -> Job:
+def deciding_job(rows: Input, voters: Voters, vectors: np.ndarray, result: np.dtype) -> Job:
     precision = precision_for(rows.dtype, vectors.dtype)
     work = mapping_work(vectors, precision.dtype, (result,), "matrix")
     work = work._replace(
-        model_bytes=work.model_bytes + 16 * (panel.weights.nnz + panel.tally.nnz),
-        row_copies=2 + (panel.centre is not None) + math.ceil(panel.row_values / rows.shape[1]),
+        model_bytes=work.model_bytes + 16 * (voters.weights.nnz + voters.tally.nnz),
+        row_copies=2 + (voters.centre is not None) + math.ceil(voters.row_values / rows.shape[1]),
     )
     return Job(rows, EUCLIDEAN, precision, work)
 
 
-def decide(panel: Panel, verdict: Verdict, block: Block, vectors: Array) -> tuple[Array]:
+def decide(voters: Voters, read: Reader, block: Block, vectors: Array) -> tuple[Array]:
     backend, real, others = block.backend, block.rows.precision.dtype, block.prepare(vectors)
 
     def batch(own: range) -> Array:
         rows = (part := block.part(own)).rows
-        if panel.centre is not None:
-            rows = block.prepare(rows.dense() - backend.asarray(panel.centre))
-        entries = backend.pairwise(rows, others, *panel.kernel.entry(real))
+        if voters.centre is not None:
+            rows = block.prepare(rows.dense() - backend.asarray(voters.centre))
+        entries = backend.pairwise(rows, others, *voters.kernel.entry(real))
         lines = backend.xp.ascontiguousarray(entries.T)
-        decisions = _product(backend, panel.weights, lines, panel.intercepts)
+        decisions = _product(backend, voters.weights, lines, voters.intercepts)
         if not (is_finite := backend.xp.isfinite(decisions).all(axis=0)).all():
             fault = f"values that overflow the kernel in {real}"
             part.origin.refuse(int(is_finite.argmin()), fault)
-        return verdict(backend, panel, decisions)
+        return read(backend, voters, decisions)
 
-    step = max(LEAST_BATCH, BATCH_ENTRIES // panel.row_values)
+    step = max(LEAST_BATCH, BATCH_ENTRIES // voters.row_values)
     results = backend.xp.concatenate([batch(own) for own in runs(range(len(block)), step)])
     return (backend.xp.ascontiguousarray(results),)
 
 
-def by_pair(backend: Backend, panel: Panel, decisions: Array) -> Array:
+def by_pair(backend: Backend, voters: Voters, decisions: Array) -> Array:
     """With two classes, a positive value stands for the second."""
     return -decisions[0] if len(decisions) == 1 else decisions.T
 
 
-def by_class(backend: Backend, panel: Panel, decisions: Array) -> Array:
+def by_class(backend: Backend, voters: Voters, decisions: Array) -> Array:
     """Each class's votes, and its summed decisions squeezed so that they only break ties."""
-    margins = _product(backend, panel.tally, decisions, np.zeros(panel.tally.shape[0]))
-    return (_votes(backend, panel, decisions) + margins / (3 * (abs(margins) + 1))).T
+    margins = _product(backend, voters.tally, decisions, np.zeros(voters.tally.shape[0]))
+    return (_votes(backend, voters, decisions) + margins / (3 * (abs(margins) + 1))).T
 
 
 def winner(
-    names: np.ndarray, breaks_ties: bool, backend: Backend, panel: Panel, decisions: Array
+    names: np.ndarray, breaks_ties: bool, backend: Backend, voters: Voters, decisions: Array
 ) -> Array:
-    given = backend, panel, decisions
+    given = backend, voters, decisions
     scores = by_class(*given).T if breaks_ties else _votes(*given)
     return backend.asarray(names)[scores.argmax(axis=0)]
 
 
-def _votes(backend: Backend, panel: Panel, decisions: Array) -> Array:
+def _votes(backend: Backend, voters: Voters, decisions: Array) -> Array:
     """Class c is the second of c pairs, and has the votes of those that the first does not win."""
     wins = (decisions > 0).astype(decisions.dtype)
-    return _product(backend, panel.tally, wins, np.arange(panel.tally.shape[0]))
+    return _product(backend, voters.tally, wins, np.arange(voters.tally.shape[0]))
 
 
 def _product(backend: Backend, matrix: sparse.csr_array, lines: Array, shifts: np.ndarray) -> Array:

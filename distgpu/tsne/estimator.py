@@ -100,7 +100,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FittedToGraph):
         """Lay out the rows of `X`: an array, sparse matrix, Dataset, path or `Graph`."""
         given = self._checked(X)
         order = self._order(given, seed_for(self.random_state))
-        preview(self._planned_layout(given, order))  # a refusal is not to wait for the search
+        preview(self._planned_layout(given, order))  # refuses what is too large, before the search
         start = self._start(given, order)
         job = layout_job(self._neighbours(given, order.seed), start, order)
         identity = order._asdict() | {"schedule": vars(order.schedule)}
@@ -125,31 +125,30 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FittedToGraph):
         if order.init == "pca" and isinstance(given.rows, Input):
             jobs += [principal_job(given.rows, order.n_components)]
         if self.metric != "precomputed":
-            jobs += given.jobs(self._count_neighbours(given), self.metric)
+            jobs += given.jobs(self._n_neighbours(given), self.metric)
         return [*jobs, self._planned_layout(given, order)]
 
     def _checked(self, X: Any) -> Given:
         check_parameters(self.get_params(deep=False))
         given = Given.of(X)
-        n_rows, width = shape = given.rows.shape
-        if max(self.perplexity, 1) >= n_rows:
+        if max(self.perplexity, 1) >= (n_rows := given.rows.shape[0]):
             raise ValueError(
                 f"perplexity={self.perplexity} needs more rows than that, and at least 2, and X "
                 f"has n_samples={n_rows}. Lower it."
             )
         if given.graph:
             require_distances(given.graph.metric)
-        elif self.metric == "precomputed" and n_rows != width:
-            raise ValueError(f"With metric='precomputed', X must be square, not of shape {shape}.")
+        elif self.metric == "precomputed":
+            given.require_square("metric='precomputed'")
         return given
 
-    def _count_neighbours(self, given: Given) -> int:
+    def _n_neighbours(self, given: Given) -> int:
         count = min(int(3 * self.perplexity + 1), given.rows.shape[0] - 1)
         given.require_others(count, f"perplexity={self.perplexity}")
         return given.most_others if self.method == "exact" else count
 
     def _neighbours(self, given: Given, seed: int) -> Neighbours:
-        count = self._count_neighbours(given)
+        count = self._n_neighbours(given)
         if given.graph or self.metric != "precomputed":
             return given.neighbours(count, self.metric, seed, self.checkpoint)
         costs, ids = without_own(np, given.least_entries(count + 1), np.arange(given.rows.shape[0]))
@@ -170,21 +169,16 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FittedToGraph):
         return Order(int(self.n_components), float(self.perplexity), init, seed, schedule)
 
     def _start(self, given: Given, order: Order) -> Input | None:
-        if order.init == "pca":
-            return as_input(
-                principal_components(given.rows, order.n_components, order.seed), "init"
-            )
-        return self._given_start(given) if order.init == "given" else None
+        if order.init != "pca":
+            return self._given_start(given, order)
+        return as_input(principal_components(given.rows, order.n_components, order.seed), "init")
 
-    def _given_start(self, given: Given) -> Input:
-        start, shape = as_input(self.init, "init"), (given.rows.shape[0], self.n_components)
-        if start.shape != shape:
-            raise ValueError(f"init has shape {start.shape}, but X and n_components need {shape}.")
-        return start
+    def _given_start(self, given: Given, order: Order) -> Input | None:
+        return given.checked_start(self.init, self.n_components) if order.init == "given" else None
 
     def _planned_layout(self, given: Given, order: Order) -> Job:
-        start = self._given_start(given) if order.init == "given" else None
-        return layout_job(given.planned_neighbours(self._count_neighbours(given)), start, order)
+        lists = given.planned_neighbours(self._n_neighbours(given))
+        return layout_job(lists, self._given_start(given, order), order)
 
     @property
     def _n_features_out(self) -> int:

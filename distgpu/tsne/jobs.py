@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distgpu.backend.metrics import EUCLIDEAN
-from distgpu.backend.precision import power_of_two, precision_for
+from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
 from distgpu.neighbors.listed import as_inputs, read_distances, require_rows
@@ -22,8 +22,11 @@ from distgpu.tsne.repulsion import most_nodes
 START_DEVIATION = 1e-4
 SORTING_BYTES = 80
 """For each neighbour in each direction, while the affinities are made symmetric."""
-NODE_VALUES, AXIS_BYTES, POINT_BYTES, LEAST_BYTES = 32, 160, 512, 1 << 20
-"""For each node of a mesh; for each coordinate; for a point's stencil or its cells; for any job."""
+NODE_VALUES = 32
+"""For each node of a mesh, in its transforms."""
+AXIS_BYTES, POINT_BYTES = 160, 512
+"""For each coordinate's motion, and for a point's stencil or its cells."""
+LEAST_BYTES = 1 << 20
 
 
 class Order(NamedTuple):
@@ -42,7 +45,7 @@ def layout_job(graph: Neighbours, start: Input | None, order: Order) -> Job:
     moving = n_rows * (2 * k * (4 + size) + POINT_BYTES) + nodes * NODE_VALUES * size
     least = LEAST_BYTES + max(n_rows * 2 * k * SORTING_BYTES, moving)
     kept = 8 * k + AXIS_BYTES * n_axes
-    shelving = Shelving(kept, True, least, least, stays=True, row_step=power_of_two(n_rows))
+    shelving = Shelving(kept, True, least, least).on_one_device(n_rows)
     results = (np.dtype((precision.dtype, (n_axes,))),)
     cause = "t-SNE lays out all the rows on one device. "
     work = Work(order.schedule.max_iter, results, 0, method="within room", shelving=shelving)

@@ -8,15 +8,19 @@ from distgpu.tsne.mesh import Convolution, mesh_over
 from distgpu.tsne.tree import build_tree
 
 METHODS = "fft", "barnes_hut", "exact"
-NODES_A_GAP, MOST_NODES = 16, 1 << 24
-"""A mesh has at most so many nodes on an axis for each point, if those were evenly spaced."""
+NODES_BETWEEN_POINTS, MOST_NODES = 16, 1 << 24
+"""A mesh pays with up to so many nodes between evenly spaced points, and so many in all."""
 FEW_POINTS = 512
 """Summing all their pairs costs no more than a tree."""
 
 
 def most_nodes(method: str, n_points: int, n_axes: int) -> int:
-    """Of a mesh that pays. In three dimensions, nearly all of one would be empty."""
-    return min(n_points * NODES_A_GAP**n_axes, MOST_NODES) if method == "fft" and n_axes < 3 else 0
+    """The largest mesh that pays. In three dimensions, nearly all of one would be empty."""
+    return (
+        min(n_points * NODES_BETWEEN_POINTS**n_axes, MOST_NODES)
+        if method == "fft" and n_axes < 3
+        else 0
+    )
 
 
 class Repulsion:

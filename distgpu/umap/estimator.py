@@ -16,7 +16,7 @@ from distgpu.distances.knn import knn
 from distgpu.neighbors.given import Given
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job
-from distgpu.runtime.jobs import checkpoint_for, in_form_of
+from distgpu.runtime.jobs import checkpoint_for, in_form_of, preview
 from distgpu.runtime.output import Path
 from distgpu.runtime.shelved_jobs import run_shelved
 from distgpu.umap import inputs, jobs
@@ -26,8 +26,8 @@ from distgpu.umap.parameters import (
     check_parameters,
     epochs_for,
     placing_schedule,
-    recipe_for,
     schedule_for,
+    weighting_for,
 )
 
 
@@ -157,18 +157,19 @@ class UMAP(TransformerMixin, Learnt):
         n_rows, parameters = given.rows.shape[0], self.get_params(deep=False)
         if k + 1 < self.n_neighbors:
             warnings.warn(f"X has only {n_rows} rows, so n_neighbors is {k + 1}.", stacklevel=2)
+        preview(self._planned_layout(given, k, y))  # refuses what is too large, before the search
         parameters["random_state"] = seed = seed_for(self.random_state)
-        start = inputs.start_of(self.init, (n_rows, self.n_components))
+        start = inputs.start_of(given, self.init, self.n_components)
         target = None if y is None else self._target(inputs.target_values(y, n_rows), seed)
-        linked = inputs.linked_by(given, parameters, k)
+        linked = inputs.with_precomputed_graph(given, parameters, k)
         linked.require_others(k, f"n_neighbors={self.n_neighbors}")
         metric = linked.graph.metric if linked.graph else self.metric
         is_dense = isinstance(linked.rows, Input)  # Sparse rows are searched with no checkpoint.
         lists = linked.neighbours(k, metric, seed, self.checkpoint if is_dense else None)
 
-        recipe, schedule = recipe_for(parameters, metric), schedule_for(parameters, n_rows)
-        order = jobs.Order(recipe, target, start, int(self.n_components), schedule)
-        job = self._layout_job(lists, is_continuous=isinstance(target, Neighbours))
+        weighting, schedule = weighting_for(parameters, metric), schedule_for(parameters, n_rows)
+        order = jobs.Order(weighting, target, start, int(self.n_components), schedule)
+        job = self._layout_job(lists, y)
         checkpoint = checkpoint_for(self.checkpoint, job, order._asdict())
         (embedding,) = run_shelved(job, jobs.layout_table, order, checkpoint=checkpoint)[1]
 
@@ -194,16 +195,19 @@ class UMAP(TransformerMixin, Learnt):
         k, metric = self.knn_indices_.shape[1] + 1, self.graph_metric_
         lists, schedule = Neighbours(*knn(rows, fitted, k, metric)), placing_schedule(parameters)
         job = jobs.placing_job(lists, embedding.shape, schedule.n_epochs)
-        model = embedding.astype(np.float32, copy=False), recipe_for(parameters, metric), schedule
+        model = (
+            embedding.astype(np.float32, copy=False),
+            weighting_for(parameters, metric),
+            schedule,
+        )
         return run_shelved(job, jobs.placing_table, *model)[1][0]
 
     def jobs_for_fit(self, X: Any, y: Any = None) -> list[Job]:
         """The graph's job, if any, and the layout's, for a memory plan. This reads no rows."""
         given, k = self._checked(X)
         is_searched = self.metric != "precomputed" and self.precomputed_knn[0] is None
-        is_continuous = y is not None and self.target_metric != "categorical"
         searches = given.jobs(k, self.metric) if is_searched else []
-        return [*searches, self._layout_job(given.planned_neighbours(k), is_continuous)]
+        return [*searches, self._planned_layout(given, k, y)]
 
     def job_for_transform(self, X: Any) -> Job:
         """What `transform` would run once it has searched, for a memory plan."""
@@ -219,7 +223,7 @@ class UMAP(TransformerMixin, Learnt):
         return model
 
     def _checked(self, X: Any) -> tuple[Given, int]:
-        """With how many others each row is to list."""
+        """The input, and how many neighbours each row is to have beside itself."""
         self.check_parameters()
         given = Given.of(X)
         if given.graph and given.graph.metric not in METRICS:
@@ -239,8 +243,14 @@ class UMAP(TransformerMixin, Learnt):
         rows.origin().require_finite(backend_holding(rows.data), rows.data.astype(float))
         return Given(rows.data, rows).neighbours(k, self.target_metric, seed, self.checkpoint)
 
-    def _layout_job(self, lists: Neighbours, is_continuous: bool) -> Job:
-        n_rows = len(lists.ids)
+    def _planned_layout(self, given: Given, k: int, y: Any) -> Job:
+        return self._layout_job(given.planned_neighbours(k), y)
+
+    def _layout_job(self, lists: Neighbours, y: Any) -> Job:
+        n_rows, is_continuous = (
+            len(lists.ids),
+            y is not None and self.target_metric != "categorical",
+        )
         n_epochs = epochs_for(self.get_params(deep=False), n_rows)
         target_k = self._target_others(n_rows) * is_continuous
         return jobs.layout_job(lists, target_k, int(self.n_components), n_epochs)

@@ -11,20 +11,22 @@ from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.selection import Neighbours
 
 LEAST_BANDWIDTH = 1e-3
-"""Of a row's mean distance."""
+"""As a share of a row's mean distance."""
 UNKNOWN = -1
 UNKNOWN_DISTANCE, CLASS_DISTANCE = 1.0, 2.5
 LEAST_ABSENT, MOST_ABSENT = 1e-8, 1e-4
-"""Of the weight that stands for a link which only one of two sets has."""
+"""The range of the weight that a set is given for a link which only the other set has."""
 
 
-class Recipe(NamedTuple):
+class Weighting(NamedTuple):
+    """How distances become the weights of links."""
+
     connectivity: float
     """How many neighbours, beside a row's copies, have a weight of 1."""
     cutoff: float
     """Rows that are so far apart are not linked."""
     union_share: float
-    """The rest is the intersection of a link's two directions."""
+    """A link weighs this share of its two directions' union, and the rest of their product."""
     target_weight: float
 
 
@@ -58,21 +60,21 @@ def memberships(backend: Backend, distances: Array, connectivity: float, cutoff:
 
 
 def fuzzy_set(
-    backend: Backend, lists: Neighbours, recipe: Recipe, target: Array | Neighbours | None
+    backend: Backend, lists: Neighbours, weighting: Weighting, target: Array | Neighbours | None
 ) -> Links:
     """A target is each row's class, or its neighbours by a continuous value."""
     xp, is_continuous = backend.xp, isinstance(target, Neighbours)
     pairs = _Pairs(backend, [lists, target] if isinstance(target, Neighbours) else [lists])
-    there, back = pairs.both_ways(0, recipe.connectivity, recipe.cutoff)
-    share = recipe.union_share
+    there, back = pairs.both_ways(0, weighting.connectivity, weighting.cutoff)
+    share = weighting.union_share
     weights = share * _union(there, back) + (1 - share) * (there * back)
     if target is not None:
         if is_continuous:
             ways = pairs.both_ways(1, 1.0, math.inf)
-            there, back = (_met(xp, weights, own, recipe.target_weight) for own in ways)
+            there, back = (_intersection(xp, weights, own, weighting.target_weight) for own in ways)
         else:
             ends = target[pairs.rows], target[pairs.columns]
-            there = back = weights * _class_factors(xp, *ends, recipe.target_weight)
+            there = back = weights * _class_factors(xp, *ends, weighting.target_weight)
         # Each row gets a link of full weight again. A weight's bits rise as it does.
         highest = xp.full(len(lists.ids), 1 << 23, np.int32)
         xp.maximum.at(highest, pairs.rows, there.view(np.int32))
@@ -82,7 +84,7 @@ def fuzzy_set(
 
 
 class _Pairs:
-    """Those that are in any of some lists, in both directions, and each row with itself."""
+    """The distinct pairs of rows in some lists, in both directions, and each row with itself."""
 
     def __init__(self, backend: Backend, lists: list[Neighbours]) -> None:
         xp, count = backend.xp, len(lists[0].ids)
@@ -116,7 +118,7 @@ def _class_factors(xp: Array, first: Array, second: Array, weight: float) -> Arr
     return xp.where(is_unknown, np.float32(math.exp(-UNKNOWN_DISTANCE)), factors)
 
 
-def _met(xp: Array, data: Array, target: Array, weight: float) -> Array:
+def _intersection(xp: Array, data: Array, target: Array, weight: float) -> Array:
     """The weighted product of two sets. A link that one lacks counts as half of its weakest."""
 
     def filled(own: Array, most: float) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from distgpu.backend.arrays import on_gpu, to_host
+from distgpu.backend.select import backend_holding
 from distgpu.backend.selection import Neighbours
 from distgpu.distances.neighbours import without_own
 from distgpu.neighbors.given import Given
@@ -18,14 +19,13 @@ from distgpu.runtime.sparse_inputs import SparseInput
 from distgpu.umap.fuzzy import UNKNOWN
 
 
-def linked_by(given: Given, parameters: Mapping[str, Any], k: int) -> Given:
+def with_precomputed_graph(given: Given, parameters: Mapping[str, Any], k: int) -> Given:
     """With a graph in place of the rows, if the parameters say that one has been computed."""
     ids, distances, *_ = parameters["precomputed_knn"]
     if ids is not None:
-        lists = _listed(ids, distances, given.rows.shape[0])
+        lists = _checked_lists(ids, distances, given.rows.shape[0])
     elif parameters["metric"] == "precomputed" and not given.graph:
-        if (shape := given.rows.shape)[0] != shape[1]:
-            raise ValueError(f"With metric='precomputed', X must be square, not of shape {shape}.")
+        given.require_square("metric='precomputed'")
         lists = given.least_entries(k + 1)
     else:
         return given
@@ -33,7 +33,7 @@ def linked_by(given: Given, parameters: Mapping[str, Any], k: int) -> Given:
     return Given.of(Graph({"metric": parameters["metric"]}, {}, lists))
 
 
-def _listed(ids: Any, distances: Any, n_rows: int) -> Neighbours:
+def _checked_lists(ids: Any, distances: Any, n_rows: int) -> Neighbours:
     costs, ids = (to_host(as_input(own, "precomputed_knn").in_memory()) for own in (distances, ids))
     if costs.shape != ids.shape or len(ids) != n_rows or ids.dtype.kind not in "iu":
         raise ValueError(
@@ -53,7 +53,7 @@ def kept_rows(rows: Input | SparseInput) -> Any:
 
 
 def are_same(rows: Any, others: Any) -> bool:
-    """Of two that `kept_rows` gave. Most that differ do so in the first row."""
+    """Whether two results of `kept_rows` are equal. The first row settles most that are not."""
     if rows is others:
         return True
     if rows.shape != others.shape or isinstance(rows, csr_array) != isinstance(others, csr_array):
@@ -93,12 +93,10 @@ def classes_of(values: np.ndarray) -> np.ndarray:
     return classes
 
 
-def start_of(init: Any, shape: tuple[int, int]) -> str | np.ndarray:
+def start_of(given: Given, init: Any, n_components: int) -> str | np.ndarray:
     if isinstance(init, str):
         return init
-    if (given := as_input(init, "init")).shape != shape:
-        raise ValueError(f"init has shape {given.shape}, but X and n_components need {shape}.")
-    places = to_host(given.in_memory()).astype(float)
-    if not (is_finite := np.isfinite(places).all(axis=1)).all():
-        given.origin().refuse(int(is_finite.argmin()), "NaN or infinity")
+    start = given.checked_start(init, n_components)
+    places = to_host(start.in_memory()).astype(float, order="C")
+    start.origin().require_finite(backend_holding(places), places)
     return places

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distgpu.backend.metrics import EUCLIDEAN
-from distgpu.backend.precision import power_of_two, precision_for
+from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.selection import Neighbours
 from distgpu.neighbors.listed import as_inputs, read_distances, require_rows
@@ -18,20 +18,20 @@ from distgpu.runtime.table import Table
 from distgpu.spectral.jobs import BAND_BYTES, KEPT_BYTES, SMALL_COPIES, SORTING_BYTES
 from distgpu.spectral.multilevel import band_values
 from distgpu.spectral.solver import columns_for
-from distgpu.umap.fuzzy import Recipe, fuzzy_set, memberships
+from distgpu.umap.fuzzy import Weighting, fuzzy_set, memberships
 from distgpu.umap.layout import Schedule, lay_out, place, strong_links
 from distgpu.umap.start import fitted_to_box, random_start, spectral_start
 
 LINK_BYTES, BASIS_COPIES = 48, 6
-"""For each link, beside what the eigensolver takes. With one tile, that copies its whole basis."""
+"""A link's bytes beside the eigensolver's, and how often that copies a basis of one tile."""
 PLACED_LINKS, PLACED_LINK_BYTES = 1 << 21, 96
 """The most links of new rows that are worked on at once, and what each takes."""
 
 
 class Order(NamedTuple):
-    """Its arrays are on the host."""
+    """What a layout's job is asked to do. Its arrays are on the host."""
 
-    recipe: Recipe
+    weighting: Weighting
     target: np.ndarray | Neighbours | None
     start: str | np.ndarray
     width: int
@@ -44,7 +44,7 @@ def layout_job(lists: Neighbours, target_k: int, width: int, n_epochs: int) -> J
     entries, basis = 2 * (k + target_k) + 1, 8 * columns.width
     row_bytes = entries * (LINK_BYTES + KEPT_BYTES + SORTING_BYTES) + BASIS_COPIES * basis
     least = SMALL_COPIES * basis * columns.width + BAND_BYTES * band_values(entries * n_rows)
-    shelving = Shelving(row_bytes, False, least, least, stays=True, row_step=power_of_two(n_rows))
+    shelving = Shelving(row_bytes, False, least, least).on_one_device(n_rows)
     return _job(
         lists, width, n_epochs, shelving, host_bytes=least + n_rows * 16 * (target_k + width)
     )
@@ -71,7 +71,7 @@ def layout_table(table: Table, order: Order) -> tuple[None, RowResults]:
     lists = _lists(table, read_distances(table), tiles.own)
     table.end_pass()
     require_rows(lists.ids)
-    links = fuzzy_set(backend, lists, order.recipe, on_device(backend, order.target))
+    links = fuzzy_set(backend, lists, order.weighting, on_device(backend, order.target))
     links = strong_links(links, order.schedule.n_epochs)
     del lists
 
@@ -89,16 +89,16 @@ def layout_table(table: Table, order: Order) -> tuple[None, RowResults]:
 
 
 def placing_table(
-    table: Table, embedding: np.ndarray, recipe: Recipe, schedule: Schedule
+    table: Table, embedding: np.ndarray, weighting: Weighting, schedule: Schedule
 ) -> tuple[None, RowResults]:
     backend, distances = table.backend, read_distances(table)
     fitted = backend.asarray(embedding)
     # No neighbour of a new row is the row itself, so one fewer has the full weight.
-    connectivity = max(0.0, recipe.connectivity - 1)
+    connectivity = max(0.0, weighting.connectivity - 1)
 
     def placed(own: range) -> Array:
         found = _lists(table, distances, own)
-        weights = memberships(backend, found.costs, connectivity, recipe.cutoff)
+        weights = memberships(backend, found.costs, connectivity, weighting.cutoff)
         return place(backend, found, weights, fitted, schedule)
 
     def results(own: range) -> list[Array]:

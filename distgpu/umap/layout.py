@@ -20,8 +20,8 @@ from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.spread import Tiles
 from distgpu.umap.fuzzy import Links
 
-TICKETS = 1 << 20
-"""For a weight of 1. Whole numbers add up to the same in any order."""
+WEIGHT_UNITS = 1 << 20
+"""Weights are summed as whole numbers of these units, so that the order changes nothing."""
 STEP_EPOCHS = 10
 FEWEST_EPOCHS = 200
 """A shorter layout drops no more links than one of this length."""
@@ -48,7 +48,7 @@ class Epochs(NamedTuple):
     """The state of a layout, beside its places."""
 
     digest: int
-    """Of the links. A snapshot goes by the graph's distances, which another graph may have too."""
+    """Of the links. A snapshot is found by the graph's distances, which are not unique to it."""
     left: int
     has_started: bool = False
     done: bool = False
@@ -102,7 +102,7 @@ def lay_out(
 def place(
     backend: Backend, found: Neighbours, weights: Array, fitted: Array, plan: Schedule
 ) -> Array:
-    """New rows start at their nearest fitted one, and its copies stay. None depends on another."""
+    """Each new row starts at its nearest fitted one, stays if it is a copy, and moves by itself."""
     xp, (count, k), nearest = backend.xp, weights.shape, found.ids[:, 0]
     links = Links(xp.arange(count * k) // k, found.ids.ravel(), weights.ravel())
     keys = _keys(nearest << 32 | weights[:, -1].copy().view(np.int32), plan.seed)
@@ -123,10 +123,10 @@ def _pulls(backend: Backend, links: Links, keys: Array, draws: int | None = None
     """All rows draw as many links: by default, their mean weight. Lighter rows move slower."""
     xp = backend.xp
     offsets = xp.searchsorted(links.rows, xp.arange(len(keys) + 1))
-    running = xp.pad((links.weights * TICKETS).astype(np.int64).cumsum(), (1, 0))
+    running = xp.pad((links.weights * WEIGHT_UNITS).astype(np.int64).cumsum(), (1, 0))
     before = running[offsets]
-    draws = draws or max(1, math.ceil(int(before[-1]) / TICKETS / len(keys)))
+    draws = draws or max(1, math.ceil(int(before[-1]) / WEIGHT_UNITS / len(keys)))
     totals = xp.diff(before).astype(np.float32)
     marks = (running[1:] - before[links.rows]).astype(np.float32) / totals.clip(1)[links.rows]
-    paces = (totals / (draws * TICKETS)).clip(0, 1)
+    paces = (totals / (draws * WEIGHT_UNITS)).clip(0, 1)
     return Pulls(offsets, links.columns.astype(np.int32), marks * draws, paces, keys, draws)

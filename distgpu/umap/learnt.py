@@ -14,7 +14,7 @@ from distgpu.runtime.inputs import as_input
 from distgpu.umap.fuzzy import fuzzy_set
 from distgpu.umap.inputs import kept_rows
 from distgpu.umap.jobs import Order, on_device
-from distgpu.umap.parameters import recipe_for
+from distgpu.umap.parameters import weighting_for
 
 if TYPE_CHECKING:
     from distgpu.formats.saved import SavedResult
@@ -45,9 +45,9 @@ class Learnt(KeepsRows):
         backend, target = backend_holding(lists.ids), self.target_classes_
         if self.target_indices_ is not None:
             target = Neighbours(self.target_distances_, self.target_indices_)
-        recipe = recipe_for(self._fitted_parameters, self.graph_metric_)
+        weighting = weighting_for(self._fitted_parameters, self.graph_metric_)
         rows, columns, weights = map(
-            to_host, fuzzy_set(backend, lists, recipe, on_device(backend, target))
+            to_host, fuzzy_set(backend, lists, weighting, on_device(backend, target))
         )
         graph = csr_matrix((weights, (rows, columns)))
         graph.eliminate_zeros()

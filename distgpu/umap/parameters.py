@@ -6,7 +6,7 @@ from typing import Any
 
 from distgpu.backend.metrics import ALIASES, DISTANCES, INNER_PRODUCT
 from distgpu.checks import require_choice, require_integer, require_number, require_seed
-from distgpu.umap.fuzzy import Recipe
+from distgpu.umap.fuzzy import Weighting
 from distgpu.umap.layout import Schedule, curve_for
 
 STARTS = "auto", "spectral", "tswspectral", "random"
@@ -61,10 +61,10 @@ def check_parameters(given: Mapping[str, Any]) -> None:
             require_number(name, given[name], most=most, above_zero=True)
 
 
-def recipe_for(given: Mapping[str, Any], metric: str) -> Recipe:
+def weighting_for(given: Mapping[str, Any], metric: str) -> Weighting:
     cutoff = given["disconnection_distance"] or FARTHEST.get(metric, math.inf)
     numbers = given["local_connectivity"], cutoff, given["set_op_mix_ratio"], given["target_weight"]
-    return Recipe(*map(float, numbers))
+    return Weighting(*map(float, numbers))
 
 
 def epochs_for(given: Mapping[str, Any], n_rows: int) -> int:

@@ -13,14 +13,14 @@ from distgpu.spectral.solver import Solver, padded
 from distgpu.umap.fuzzy import Links
 
 SIDE, NOISE = 10.0, 1e-4
-"""Of the box that holds a start, and of what parts rows that have the same place in it."""
+"""The side of the box that holds a start, and the jitter that parts rows with the same place."""
 SOLVED_SHARE = 1 / 8
-"""Of the rows. Smaller components could be too many to solve one by one."""
+"""Components with this share of the rows get the eigensolver. Smaller ones may be too many."""
 TOLERANCE, MOST_ROUNDS = 0.1, 8
 """The epochs keep only the rough shape of a start."""
 SMOOTHINGS = 48
-FILLED = 0.8
-"""Of the side of a component's box."""
+FILLED_SHARE = 0.8
+"""How much of the side of its box a component takes."""
 
 
 def random_start(tiles: Tiles, width: int, seed: int, purpose: int = START) -> Array:
@@ -48,7 +48,10 @@ def spectral_start(tiles: Tiles, links: Links, width: int, seed: int) -> Array:
     if count == 1:
         return places
     corners, sides = map(tiles.backend.asarray, _boxes(sizes / tiles.total, width))
-    return corners[groups] + _from_0_to_1(xp, places, groups, count) * FILLED * sides[groups, None]
+    return (
+        corners[groups]
+        + _from_0_to_1(xp, places, groups, count) * FILLED_SHARE * sides[groups, None]
+    )
 
 
 def _part(tiles: Tiles, links: Links, is_own: Array) -> tuple[Tiles, Matrix]:
@@ -69,7 +72,7 @@ def _eigenvectors(tiles: Tiles, matrix: Matrix, width: int, seed: int) -> Array:
 
 
 def _smoothed(tiles: Tiles, matrix: Matrix, width: int, seed: int) -> Array:
-    """A lazy random walk leaves of noise each component's lowest eigenvectors, all at once."""
+    """Noise, averaged over the links until mostly each component's lowest eigenvectors are left."""
     xp, degrees = matrix.xp, matrix.row_sums()[matrix.owners]
     steps = xp.where(matrix.on_diagonal(), 1, matrix.weights / degrees.clip(1e-30))
     walk = matrix.weighted((steps / (1 + (degrees > 0))).astype(np.float32))

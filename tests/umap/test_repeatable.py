@@ -83,3 +83,9 @@ def test_the_peak_is_within_the_plan_and_less_is_refused(k, width):
             assert tracemalloc.get_traced_memory()[1] <= least
         finally:
             tracemalloc.stop()
+
+
+def test_a_layout_that_is_too_large_is_refused_before_the_search(monkeypatch):
+    monkeypatch.setattr("distgpu.neighbors.given.knn_graph", None)
+    with limited(1 << 20), pytest.raises(MemoryError, match="This job needs at least"):
+        UMAP().fit(gaussian(3000, 6))

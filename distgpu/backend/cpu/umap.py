@@ -16,8 +16,8 @@ from distgpu.backend.umap import (
     Pulls,
 )
 
-ABREAST = 256
-"""Rows that take turns, since each move of one row has to wait for its last."""
+INTERLEAVED_ROWS = 256
+"""So many rows move in step. One row's moves depend on one another, and would stall the CPU."""
 _BITS = 0xFFFFFFFF
 _ONE, _LONGEST, _HIGHEST = map(np.float32, (1, LONGEST_MOVE, HIGHEST_POWER))
 _SOFTENING, _TOUCHING = map(np.float32, (SOFTENING, TOUCHING))
@@ -77,8 +77,8 @@ def _meet(
 def _move(
     places: np.ndarray, others: np.ndarray, pulls: Pulls, forces: np.ndarray, pushes: int, left: int
 ) -> None:
-    for first in range(0, len(places), ABREAST):
-        own = places[first : first + ABREAST]
+    for first in range(0, len(places), INTERLEAVED_ROWS):
+        own = places[first : first + INTERLEAVED_ROWS]
         met, states = np.empty(len(own), np.uint32), np.empty(len(own), np.int64)
         phases, rates = np.empty(len(own), np.float32), np.empty(len(own), np.float32)
         for row in range(len(own)):
