@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numba
@@ -85,6 +86,7 @@ def rehearse(rows: Rows, metric: Metric, n_centres: int) -> None:
 
 @cache
 def _blas() -> ThreadpoolController:
+    import_module("scipy.linalg")  # Numba's products use its BLAS, which is found only if loaded.
     return ThreadpoolController().select(user_api="blas")
 
 

@@ -1,10 +1,13 @@
 """Each query's best in its lists: bound every entry's cost, and measure those that bound lowest."""
 
+import itertools
+
 import numpy as np
 
-from distgpu.backend.cpu.device import BLOCK_VALUES, blocks, compiled, side_by_side
+from distgpu.backend.cpu.device import BLOCK_VALUES, blocks, borrowing, compiled, side_by_side
 from distgpu.backend.cpu.least import least
 from distgpu.backend.cpu.reference import reference
+from distgpu.backend.cpu.screen import squared_length
 from distgpu.backend.inverted import MOST_ENTRIES, Decoder, Inverted
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Rows
@@ -37,21 +40,37 @@ def decoded(decoder: Decoder, codes: np.ndarray, labels: np.ndarray) -> np.ndarr
     return out
 
 
-def _lower_bounds(
-    decoder: Decoder, label: int, queries: np.ndarray, vectors: np.ndarray, product: bool
+@borrowing
+def _centre(side: np.ndarray, centre: np.ndarray, scale: float, squares: np.ndarray) -> None:
+    """Move and scale rows in place, and take their squared lengths."""
+    for row in range(len(side)):
+        for column in range(len(centre)):
+            side[row, column] = (side[row, column] - centre[column]) * scale
+        squares[row] = squared_length(side[row])
+
+
+@compiled
+def _square_bounds(
+    queries: np.ndarray, vectors: np.ndarray, centre: np.ndarray, scale: float, doubt: float
 ) -> np.ndarray:
-    """On negated products, or on scaled squared distances. It overwrites both sides."""
-    doubt = (queries.shape[1] + 16) * 2 * np.finfo(queries.dtype).eps + 2 * decoder.precision.error
-    if product:
+    """Lower bounds on scaled squared distances. It overwrites both sides."""
+    own, other = np.empty(len(queries), queries.dtype), np.empty(len(vectors), queries.dtype)
+    _centre(queries, centre, scale, own)
+    _centre(vectors, centre, scale, other)
+    bounds, kept = queries @ vectors.T, queries.dtype.type(1 - doubt)
+    for row in range(len(own)):
+        square = own[row] * kept - np.finfo(queries.dtype).tiny * queries.dtype.type(len(centre))
+        for entry in range(len(other)):
+            product = bounds[row, entry]
+            bounds[row, entry] = square - (product + product) + other[entry] * kept
+    return bounds
+
+
+def _product_bounds(queries: np.ndarray, vectors: np.ndarray, doubt: float) -> np.ndarray:
+    """Lower bounds on negated products."""
+    with np.errstate(all="ignore"):
         sizes = np.outer(abs(queries).sum(axis=1) * doubt, abs(vectors).max(axis=1))
         return -(queries @ vectors.T) - sizes
-    for side in queries, vectors:
-        side -= decoder.centres[label]
-        side *= decoder.scale
-    squares = [np.einsum("ij,ij->i", side, side) * (1 - doubt) for side in (queries, vectors)]
-    bounds = (queries * -2) @ vectors.T
-    bounds += squares[0][:, None] - np.finfo(queries.dtype).tiny * queries.shape[1]
-    return np.add(bounds, squares[1], out=bounds)
 
 
 def _bound_all(
@@ -67,26 +86,32 @@ def _bound_all(
     labels, firsts = np.unique(probes.ravel()[order], return_index=True)
     asking, ranks = np.divmod(order, probes.shape[1])
     places = asking * out.shape[1] + starts[asking, ranks]
-    step, ends = max(1, min(TILE_VALUES // queries.shape[1], 512)), [*firsts[1:], len(order)]
+    step, ends = max(1, min(TILE_VALUES // queries.shape[1], 512)), [*firsts.tolist(), len(order)]
+
+    real, width = queries.dtype.type, queries.shape[1]
+    doubt = (width + 16) * 2 * float(np.finfo(real).eps) + 2 * decoder.precision.error
+
+    def bound_tile(label: int, own: slice, pairs: slice) -> np.ndarray:
+        vectors = decoded(decoder, lists.codes[own], np.full(own.stop - own.start, label))
+        sides = queries.take(asking[pairs], axis=0), vectors
+        if product:
+            return _product_bounds(*sides, doubt)
+        return _square_bounds(*sides, decoder.centres[label], real(decoder.scale), doubt)
 
     def bound(start: int, stop: int) -> None:
-        for label, first, end in zip(
-            labels[start:stop], firsts[start:stop], ends[start:stop], strict=True
-        ):
-            entries = range(*lists.edges[label : label + 2])
-            for offset in range(0, len(entries), step):
-                own = slice(entries[offset], entries[offset : offset + step].stop)
-                for pair in range(first, end, step):
-                    pairs = slice(pair, min(pair + step, end))
-                    vectors = decoded(
-                        decoder, lists.codes[own], np.full(own.stop - own.start, label)
-                    )
-                    with np.errstate(all="ignore"):
-                        bounds = _lower_bounds(
-                            decoder, label, queries[asking[pairs]], vectors, product
-                        )
-                    allowed = None if lists.allowed is None else lists.allowed[own]
-                    _place(out.ravel(), places[pairs] + offset, bounds, allowed)
+        for place in range(start, stop):
+            label, (first, end) = labels[place], ends[place : place + 2]
+            opening, closing = lists.edges[label : label + 2].tolist()
+            for entry, pair in itertools.product(
+                range(opening, closing, step), range(first, end, step)
+            ):
+                own, pairs = (
+                    slice(entry, min(entry + step, closing)),
+                    slice(pair, min(pair + step, end)),
+                )
+                allowed = None if lists.allowed is None else lists.allowed[own]
+                shifted = places[pairs] + (entry - opening)
+                _place(out.ravel(), shifted, bound_tile(label, own, pairs), allowed)
 
     side_by_side(bound, blocks(len(labels), BLOCK_VALUES // 8))
 

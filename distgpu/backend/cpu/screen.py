@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distgpu.backend.cpu.device import compiled, frozen
+from distgpu.backend.cpu.device import borrowing, compiled, frozen
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import NonFiniteError, Rows
 
@@ -40,7 +40,7 @@ class Frame(NamedTuple):
         return cls(origin, 1 / max(spread, least))
 
 
-@compiled(fastmath={"reassoc"})
+@borrowing(fastmath={"reassoc"})
 def squared_length(row: np.ndarray) -> float:
     total = 0.0
     for column in range(len(row)):
