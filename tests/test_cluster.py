@@ -177,7 +177,7 @@ def test_any_chunking_gives_the_same_bits(client, rows, chunked):
 
 def test_workers_write_every_row_when_shards_and_chunks_differ(client, monkeypatch, tmp_path):
     monkeypatch.setattr("distgpu.formats.saved.CHUNK_BYTES", 2048)
-    monkeypatch.setattr("distgpu.runtime.results.CHUNKS_A_WRITE", 1)
+    monkeypatch.setattr("distgpu.runtime.saving.CHUNKS_A_WRITE", 1)
     model = KMeans(12, max_iter=2).fit(store(tmp_path / "x", X))
     edges = np.cumsum(model.labels_.chunks[0])[:-1]
     model.save(tmp_path / "model")

@@ -99,6 +99,6 @@ def _importing() -> Iterator[None]:
 
 def _read(file: Path, settings: list[str] | None, scheduler: str | None) -> "Workflow":
     from distgpu.workflow.overrides import parse_override
-    from distgpu.workflow.steps import read_workflow
+    from distgpu.workflow.reading import read_workflow
 
     return read_workflow(file, dict(map(parse_override, settings or [])), scheduler)

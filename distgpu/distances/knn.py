@@ -24,7 +24,7 @@ from distgpu.runtime.inputs import Home, Input, Origin, require_same_width
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.jobs import checkpoint_for, map_rows, map_rows_lazily
 from distgpu.runtime.output import Path, StorageOptions, check_output, require_outside
-from distgpu.runtime.results import save_arrays
+from distgpu.runtime.saving import save_arrays
 from distgpu.runtime.settings import memory_limit, snapshot_share
 from distgpu.runtime.sparse_inputs import SparseInput
 

@@ -19,7 +19,8 @@ from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import map_rows_lazily
 from distgpu.runtime.memory import NoRoomError
 from distgpu.runtime.output import Path, StorageOptions, check_output
-from distgpu.runtime.results import mapping_work, write_array
+from distgpu.runtime.results import mapping_work
+from distgpu.runtime.saving import write_array
 from distgpu.runtime.sparse_inputs import SparseInput, as_sparse_or_lazy, is_sparse, made_sparse
 from distgpu.runtime.tiles import Tiling, filled_matrix, lazy_matrix, require_tile_room
 

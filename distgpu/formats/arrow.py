@@ -11,7 +11,7 @@ from distgpu.formats.arrow_messages import FILE_SIGNATURE, Batch, batches_in
 from distgpu.formats.column_rows import Batches, ColumnRows, decoding, list_length, with_length
 from distgpu.formats.columns import Layout, choose
 from distgpu.formats.file import REMOTE_COPIES, File
-from distgpu.formats.source import Opened, Request, joined_edges, row_bytes
+from distgpu.formats.source import Opened, Request, joined_edges, parts_holding, row_bytes
 
 PIECE_BYTES = 32 << 20
 _STEP_COPIES = 2
@@ -101,7 +101,7 @@ class ArrowRows(ColumnRows):
 
     def _batches(self, start: int, stop: int) -> Batches:
         starts = self._starts
-        indices = range(starts.searchsorted(start, "right") - 1, starts.searchsorted(stop))
+        indices = parts_holding(start, stop, starts)
         batches = self._reader.batches(indices, self._offsets.tolist(), not self._has_dictionaries)
         for index in indices:
             batch, length = next(batches, None), starts[index + 1] - starts[index]

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from distgpu.formats.columns import Layout
 from distgpu.formats.file import File, FileRows
-from distgpu.formats.source import pieces_at, row_bytes
+from distgpu.formats.source import bad_row, pieces_at, row_bytes
 
 STEP_BYTES = 1 << 19
 """Rows are converted in steps that stay in the processor's cache."""
@@ -56,6 +56,9 @@ class ColumnRows(FileRows):
     def _batches(self, start: int, stop: int) -> Batches:
         """The layout's columns, from `start` or before it."""
         raise NotImplementedError
+
+    def _bad_row(self, row: int, fault: str) -> ValueError:
+        return bad_row(row, self._file, fault)
 
     def _copy(self, start: int, stop: int, numbers: np.ndarray | None, out: np.ndarray) -> None:
         if start >= stop:

@@ -13,7 +13,7 @@ from distgpu.formats.columns import Layout, choose
 from distgpu.formats.csv_lines import Span, cells_of, row_spans, rows_in, survey
 from distgpu.formats.csv_shape import Shape, shape_of
 from distgpu.formats.file import File
-from distgpu.formats.source import TEXT, Opened, Request, row_bytes
+from distgpu.formats.source import TEXT, Opened, Request, parts_holding, row_bytes
 
 _BLOCK_COPIES = 5
 """The text as it is fetched, without its blank lines, and unquoted in buffers that grow."""
@@ -74,7 +74,7 @@ class CsvRows(ColumnRows):
         return (batch.column(0) for _, batch in self._batches(0, self.shape[0]))
 
     def _batches(self, start: int, stop: int) -> Batches:
-        for index in range(self._block_of(start), self._edges.searchsorted(stop)):
+        for index in parts_holding(start, stop, self._edges):
             first, end = self._edges[index : index + 2].tolist()
             text = self._text(index)
             try:
@@ -86,9 +86,6 @@ class CsvRows(ColumnRows):
             del text
             yield first, batch
             del batch
-
-    def _block_of(self, row: int) -> int:
-        return int(self._edges.searchsorted(row, "right")) - 1
 
     def _text(self, index: int) -> bytes:
         start, stop = self._offsets[index : index + 2].tolist()
@@ -156,7 +153,7 @@ class CsvRows(ColumnRows):
         return None
 
     def _bad_row(self, row: int, fault: str) -> ValueError:
-        index, newline = self._block_of(row), self._dialect.newline
+        (index,), newline = parts_holding(row, row + 1, self._edges), self._dialect.newline
         text = self._text(index) + newline
         start = row_spans(text, newline)[0][row - self._edges[index]]
         line = self._lines[index] + text.count(newline, 0, start) + 1

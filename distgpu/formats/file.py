@@ -193,8 +193,3 @@ class FileRows:
 
     def locate(self, row: int) -> str:
         return f"{self._file}, row {row:,}"
-
-    def _bad_row(self, row: int, fault: str) -> ValueError:
-        return ValueError(
-            f"Row {row:,} of {self._file} has {fault}. Mend that row or leave it out."
-        )

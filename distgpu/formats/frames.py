@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from distgpu.formats.column_rows import RowFaultError, fill, list_length, with_length
 from distgpu.formats.columns import Layout, choose
-from distgpu.formats.source import Request
+from distgpu.formats.source import Request, bad_row
 
 _SAMPLE_ROWS = 256
 
@@ -29,9 +29,7 @@ def rows_of(frame: Any, layout: Layout, place: str, first_row: int) -> np.ndarra
         fill(out, _batch(frame, layout.names, place), layout)
     except RowFaultError as error:
         row, fault = error.args
-        raise ValueError(
-            f"Row {first_row + row:,} of {place} has {fault}. Mend that row or leave it out."
-        ) from None
+        raise bad_row(first_row + row, place, fault) from None
     return out
 
 

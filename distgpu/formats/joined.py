@@ -5,7 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from distgpu.formats.source import TEXT, Source, longest_piece, row_bytes, skips_rows, take
+from distgpu.formats.source import (
+    TEXT,
+    Source,
+    Wrapper,
+    longest_piece,
+    parts_holding,
+    row_bytes,
+    skips_rows,
+    take,
+)
 
 
 class Joined:
@@ -27,7 +36,7 @@ class Joined:
         return max((part.overhead for part in self._parts), default=0)
 
     def narrowed(self, start: int, stop: int) -> "Joined":
-        own, places = copy.copy(self), self._places(start, stop)
+        own, places = copy.copy(self), parts_holding(start, stop, self._edges)
         own._parts = self._parts[places.start : places.stop]
         own._edges = self._edges[places.start : places.stop + 1]
         return own
@@ -51,14 +60,9 @@ class Joined:
         ((part, first, _),) = self._touched(row, row + 1)
         return part.locate(row - first)
 
-    def _places(self, start: int, stop: int) -> range:
-        if start >= stop:
-            return range(0)
-        return range(self._edges.searchsorted(start, "right") - 1, self._edges.searchsorted(stop))
-
     def _touched(self, start: int, stop: int) -> Iterator[tuple[Source, int, range]]:
         """Each part with some of these rows, the number of its first, and which of its own."""
-        for place in self._places(start, stop):
+        for place in parts_holding(start, stop, self._edges):
             first, end = self._edges[place : place + 2].tolist()
             yield (
                 self._parts[place],
@@ -67,13 +71,12 @@ class Joined:
             )
 
 
-class Cast:
+class Cast(Wrapper):
     """Numbers as another type of number, or as text."""
 
-    path = None
-
     def __init__(self, source: Source, dtype: np.dtype) -> None:
-        self._source, self.shape, self.dtype = source, source.shape, dtype
+        super().__init__(source)
+        self.dtype, self.path = dtype, None
 
     def __repr__(self) -> str:
         return f"{self._source!r} as {self.dtype}"
@@ -82,9 +85,6 @@ class Cast:
     def overhead(self) -> int:
         held = row_bytes(self.shape, TEXT if self.dtype == TEXT else self._source.dtype)
         return self._source.overhead + held * longest_piece(self._source, 0, self.shape[0])
-
-    def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
-        return self._source.pieces(start, stop)
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         for first, end in self.pieces(start, stop):
@@ -95,9 +95,6 @@ class Cast:
                     values.astype(str) if self.dtype == TEXT else values
                 )
             del values
-
-    def locate(self, row: int) -> str:
-        return self._source.locate(row)
 
 
 def joined(parts: Sequence[Source], dtype: np.dtype, name: str) -> Source:

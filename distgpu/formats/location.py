@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import fsspec
 from zarr.storage import FsspecStore, LocalStore
@@ -25,7 +25,9 @@ class Location:
     options: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
-    def of(cls, path: str | os.PathLike[str], options: dict[str, Any] | None = None) -> Self:
+    def of(cls, path: "Place", options: dict[str, Any] | None = None) -> Self:
+        if isinstance(path, Location):
+            return cls.of(path.url, path.options)
         url = os.fspath(path).removeprefix("file://")
         if "://" in url:
             return cls(re.sub(r"(?<=[^/:])/+$", "", url), dict(options or {}))
@@ -109,6 +111,10 @@ class Location:
                 reason = f"Cannot access {self}: {type(error).__name__}: {reason}"
             kind = next((kind for kind in _KEPT_ERRORS if isinstance(error, kind)), OSError)
             raise kind(reason) from None
+
+
+Place: TypeAlias = str | os.PathLike[str] | Location
+"""A user's path or URL, whose options come beside it, or a Location, which has its own."""
 
 
 def _redact_urls(text: str) -> str:

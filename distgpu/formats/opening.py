@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -25,21 +25,21 @@ from distgpu.formats.listing import (
 )
 from distgpu.formats.location import Location
 from distgpu.formats.source import TEXT, Opened, Request, Source, Summary
-from distgpu.formats.zarr_source import fills_missing, open_array, open_zarr, rows_in
+from distgpu.formats.zarr_source import adopt, open_array, rows_in
 from distgpu.formats.zarr_store import open_lone, open_store
 
 PARALLEL_OPENS = 32
 MOST_TEXT_HERE = 64 << 20
-_MODULES = {
-    "parquet": "parquet",
-    "arrow": "arrow",
-    "npy": "raw",
-    "bin": "raw",
-    "vecs": "raw",
-    "hdf5": "hdf5",
-    "csv": "csv_rows",
+_OPENERS = {
+    "parquet": "parquet:open_parquet",
+    "arrow": "arrow:open_arrow",
+    "npy": "raw:open_npy",
+    "bin": "raw:open_bin",
+    "vecs": "raw:open_vecs",
+    "hdf5": "hdf5:open_hdf5",
+    "csv": "csv_rows:open_csv",
 }
-"""Each has `open_<format>`, and is imported when it is first needed."""
+"""By name, so that a format's library is imported only when it is needed."""
 
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
@@ -57,7 +57,9 @@ def request_for(column: Any, id_column: Any, dtype: Any, missing_chunks: str) ->
         if not (found := [t for t in floats if dtype in (t, t.__name__, np.dtype(t).str[1:])]):
             raise ValueError(f"dtype must be float16, float32 or float64, not {dtype!r}.")
         dtype = np.dtype(found[0])
-    return Request(column, id_column, dtype, fills_missing(missing_chunks))
+    if missing_chunks not in ("error", "fill"):
+        raise ValueError(f'missing_chunks must be "error" or "fill", not {missing_chunks!r}.')
+    return Request(column, id_column, dtype, missing_chunks == "fill")
 
 
 def open_rows(
@@ -68,7 +70,7 @@ def open_rows(
     Text must be read to count its rows, which for large files is left to any workers.
     """
     if isinstance(given, zarr.Array):
-        rows = open_zarr(given, missing_chunks="fill" if request.fill_missing else "error")
+        rows = rows_in(*adopt(given), request.fill_missing)
         return *_end_to_end([open_lone(rows, request)], request, ""), rows.path
     paths = list(given) if isinstance(given, list | tuple) else [given]
     if not paths or not all(isinstance(path, str | os.PathLike) and path != "" for path in paths):
@@ -114,8 +116,8 @@ def _open_entry(request: Request, entry: Entry) -> Opened | None:
     with entry.location.hiding_credentials():
         if (kind := entry.format()) == "zarr":
             return open_store(entry.location, request)
-        module = import_module(f"distgpu.formats.{_MODULES[kind]}")
-        opened = getattr(module, f"open_{kind}")(File.as_it_is(entry.location), request)
+        opener = resolve_name(f"distgpu.formats.{_OPENERS[kind]}")
+        opened = opener(File.as_it_is(entry.location), request)
     label = suffix_of(entry.location)[1:] if kind in ("bin", "vecs") else kind
     return opened and opened._replace(format=label)
 

@@ -12,7 +12,7 @@ from distgpu.backend.arrays import MOST_READERS, PIECE_BYTES
 from distgpu.formats.column_rows import Batches, ColumnRows, decoding, list_length, with_length
 from distgpu.formats.columns import Layout, choose
 from distgpu.formats.file import REMOTE_COPIES, File
-from distgpu.formats.source import Opened, Request, joined_edges, row_bytes
+from distgpu.formats.source import Opened, Request, joined_edges, parts_holding, row_bytes
 
 _LOCAL_BUFFER, _REMOTE_BUFFER = 1 << 16, 8 << 20
 _FOOTER_GROWTH = 16
@@ -62,7 +62,7 @@ class ParquetRows(ColumnRows):
         footer, starts = _footer(self._file)
         if starts[-1] != self.shape[0]:
             raise self._file.changed()
-        groups = range(starts.searchsorted(start, "right") - 1, starts.searchsorted(stop))
+        groups = parts_holding(start, stop, starts)
         names, first = list(dict.fromkeys(self._layout.names)), int(starts[groups.start])
         with _reader(self._file, footer, is_wide=len(names) > 1) as reader:
             for batch in reader.iter_batches(self._step, groups, names, use_threads=False):

@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from distgpu.formats.location import Location
 from distgpu.formats.manifest import METADATA
 from distgpu.formats.ownership import check_writable, is_staged, not_ours
 from distgpu.formats.patterns import would_change
+from distgpu.formats.saved import staging
 from distgpu.formats.source import TEXT
 from distgpu.formats.stage_local import LocalStage
 from distgpu.formats.stage_remote import RemoteStage
@@ -73,10 +74,7 @@ def check_folder(target: Location) -> list[str]:
 def write_folder(target: Location, count: int) -> Iterator[PartWriter]:
     """The block has `count` parts written. Until it ends, any earlier ones stay readable."""
     check_folder(target)
-    with ExitStack() as stack:
-        with target.hiding_credentials():
-            stage = (_LocalParts if target.is_local else _RemoteParts)(target, uuid.uuid4().hex)
-            stack.enter_context(stage.held())
+    with staging(target, uuid.uuid4().hex, _LocalParts, _RemoteParts) as stage:
         yield (writer := PartWriter(stage.folder, count))
         with target.hiding_credentials():
             names = list(map(writer.name, range(count)))

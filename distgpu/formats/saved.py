@@ -1,6 +1,5 @@
 """Saved results: a Zarr group of plain arrays, or one array, with parameters and values as JSON."""
 
-import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +12,10 @@ import numpy as np
 import zarr
 from numpy.typing import DTypeLike
 
-from distgpu.formats.location import Location
+from distgpu.formats.location import Location, Place
 from distgpu.formats.manifest import METADATA, REMOVED, ROOT, Manifest
 from distgpu.formats.ownership import check_replaceable, is_staged
-from distgpu.formats.source import TEXT, Source, row_bytes
+from distgpu.formats.source import TEXT, Source, Wrapper, row_bytes
 from distgpu.formats.stage_local import LocalStage, set_aside, target_name
 from distgpu.formats.stage_remote import RemoteStage
 from distgpu.formats.zarr_source import NUMERIC_KINDS, open_array, rows_of
@@ -114,9 +113,7 @@ class ResultWriter:
         return list(self._arrays)
 
 
-def check_target(
-    path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
-) -> None:
+def check_target(path: Place, *, storage_options: dict[str, Any] | None = None) -> None:
     """Raise now what `write_result` would refuse, so that a job can fail before its work."""
     target = Location.of(path, storage_options)
     with target.hiding_credentials():
@@ -125,7 +122,7 @@ def check_target(
 
 @contextmanager
 def write_result(
-    path: str | os.PathLike[str],
+    path: Place,
     kind: str,
     parameters: Mapping[str, Any],
     values: Mapping[str, Any],
@@ -136,10 +133,9 @@ def write_result(
 
     `values` are read only then, so the block may add to them.
     """
-    check_target(path, storage_options=storage_options)
-    target = Location.of(path, storage_options)
+    check_target(target := Location.of(path, storage_options))
     save_id = uuid.uuid4().hex
-    with _staging(target, save_id) as stage:
+    with staging(target, save_id) as stage:
         writer = ResultWriter(stage.folder)
         yield writer
         with target.hiding_credentials():
@@ -160,17 +156,13 @@ def noting_saves(target: Location) -> Iterator[list["SavedResult"]]:
         _noting.reset(token)
 
 
-def remove_result(
-    path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
-) -> None:
+def remove_result(path: Place, *, storage_options: dict[str, Any] | None = None) -> None:
     """Delete a result, if there is one, and what dead saves left. It is whole until it is gone."""
-    check_target(path, storage_options=storage_options)
-    _remove(Location.of(path, storage_options))
+    check_target(target := Location.of(path, storage_options))
+    _remove(target)
 
 
-def remove_results(
-    folder: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
-) -> None:
+def remove_results(folder: Place, *, storage_options: dict[str, Any] | None = None) -> None:
     """Delete the results directly inside a folder, and the folder if nothing else is in it."""
     location = Location.of(folder, storage_options)
     with location.hiding_credentials():
@@ -192,23 +184,28 @@ def remove_results(
 
 def _is_ours(target: Location) -> bool:
     try:
-        check_target(target.url, storage_options=target.options)
+        check_target(target)
     except ValueError:
         return False
     return True
 
 
 def _remove(target: Location) -> None:
-    with _staging(target, uuid.uuid4().hex) as stage, target.hiding_credentials():
+    with staging(target, uuid.uuid4().hex) as stage, target.hiding_credentials():
         stage.remove_result()
 
 
 @contextmanager
-def _staging(target: Location, save_id: str) -> Iterator[LocalStage | RemoteStage]:
-    # The caller's own errors pass through as they are.
+def staging(
+    target: Location,
+    save_id: str,
+    local: type[LocalStage] = LocalStage,
+    remote: type[RemoteStage] = RemoteStage,
+) -> Iterator[Any]:
+    """Hold a stage of the kind that suits the target. The block's errors pass as they are."""
     with ExitStack() as stack:
         with target.hiding_credentials():
-            stage = (LocalStage if target.is_local else RemoteStage)(target, save_id)
+            stage = (local if target.is_local else remote)(target, save_id)
             stack.enter_context(stage.held())
         yield stage
 
@@ -266,34 +263,19 @@ class SavedResult:
                 ) from None
 
 
-class _SavedRows:
+class _SavedRows(Wrapper):
     """A source that gives the rows of one version of a result, or none."""
 
     def __init__(self, result: SavedResult, rows: Source) -> None:
-        self.shape, self.dtype, self.path = rows.shape, rows.dtype, rows.path
-        self._result, self._rows = result, rows
-
-    def __repr__(self) -> str:
-        return repr(self._rows)
-
-    @property
-    def overhead(self) -> int:
-        return self._rows.overhead
-
-    def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
-        return self._rows.pieces(start, stop)
+        super().__init__(rows)
+        self._result = result
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         with self._result._unchanged():
-            self._rows.read(start, stop, out)
-
-    def locate(self, row: int) -> str:
-        return self._rows.locate(row)
+            self._source.read(start, stop, out)
 
 
-def read_result(
-    path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
-) -> SavedResult:
+def read_result(path: Place, *, storage_options: dict[str, Any] | None = None) -> SavedResult:
     """Open what `write_result` saved."""
     location = Location.of(path, storage_options)
     with location.hiding_credentials():

@@ -49,6 +49,27 @@ class Source(Protocol):
         """Name the file that holds a row, without credentials, for an error message."""
 
 
+class Wrapper:
+    """The base of a source that has the rows of another, and reads them in its own way."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.shape, self.dtype = source, source.shape, source.dtype
+        self.path = source.path
+
+    def __repr__(self) -> str:
+        return repr(self._source)
+
+    @property
+    def overhead(self) -> int:
+        return self._source.overhead
+
+    def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
+        return self._source.pieces(start, stop)
+
+    def locate(self, row: int) -> str:
+        return self._source.locate(row)
+
+
 class Request(NamedTuple):
     """What to take from a file or a store. See `distgpu.open`."""
 
@@ -90,6 +111,10 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown) or "none"
 
 
+def bad_row(row: int, place: object, fault: str) -> ValueError:
+    return ValueError(f"Row {row:,} of {place} has {fault}. Mend that row or leave it out.")
+
+
 def row_bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
     return max(1, math.prod(shape[1:])) * (TEXT_BYTES if dtype == TEXT else dtype.itemsize)
 
@@ -104,6 +129,13 @@ def pieces_at(start: int, stop: int, edges: np.ndarray) -> list[tuple[int, int]]
     """Cut a range at some rising edges."""
     cuts = edges[edges.searchsorted(start, "right") : edges.searchsorted(stop)].tolist()
     return list(pairwise([start, *cuts, stop])) if start < stop else []
+
+
+def parts_holding(start: int, stop: int, edges: np.ndarray) -> range:
+    """Which of the parts between some rising edges have any of these rows."""
+    if start >= stop:
+        return range(0)
+    return range(edges.searchsorted(start, "right") - 1, edges.searchsorted(stop))
 
 
 def joined_edges(edges: np.ndarray, most_rows: int) -> np.ndarray:

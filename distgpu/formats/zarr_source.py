@@ -1,8 +1,5 @@
 """Open a Zarr array as a source of rows."""
 
-import os
-from typing import Any, Literal
-
 import zarr
 from zarr.storage import FsspecStore, LocalStore, StorePath
 
@@ -13,30 +10,6 @@ from distgpu.formats.zarr_local import LocalZarrRows, common_layout
 from distgpu.formats.zarr_rows import TEXT_KINDS, ZarrRows, ZarrText
 
 NUMERIC_KINDS = "biuf"
-
-
-def open_zarr(
-    source: str | os.PathLike[str] | zarr.Array,
-    *,
-    storage_options: dict[str, Any] | None = None,
-    missing_chunks: Literal["error", "fill"] = "error",
-) -> Source:
-    """Open a 1-D or 2-D numeric array, given as a path, an fsspec URL or a `zarr.Array`.
-
-    Only metadata is read here. A chunk that later turns out to be missing is an error, or reads
-    as the array's fill value with `missing_chunks="fill"`.
-    """
-    fill_missing = fills_missing(missing_chunks)
-    if isinstance(source, zarr.Array):
-        return rows_in(*_adopt(source), fill_missing)
-    location = Location.of(source, storage_options)
-    return rows_in(open_array(location), location, fill_missing)
-
-
-def fills_missing(missing_chunks: str) -> bool:
-    if missing_chunks not in ("error", "fill"):
-        raise ValueError(f'missing_chunks must be "error" or "fill", not {missing_chunks!r}.')
-    return missing_chunks == "fill"
 
 
 def rows_in(array: zarr.Array, location: Location, fill_missing: bool) -> Source:
@@ -97,7 +70,7 @@ def rows_of(
     return ZarrRows(array, location, fill_missing=fill_missing)
 
 
-def _adopt(array: zarr.Array) -> tuple[zarr.Array, Location]:
+def adopt(array: zarr.Array) -> tuple[zarr.Array, Location]:
     """A copy of the caller's handle that works from any working folder, and where it points."""
     store, store_path = array.store, array.store_path
     if isinstance(store, LocalStore):

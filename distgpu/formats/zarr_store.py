@@ -22,7 +22,7 @@ def open_store(location: Location, request: Request) -> Opened:
         return open_lone(rows_in(node, location, request.fill_missing), request)
     record = node.attrs.get("distgpu")
     if isinstance(record, dict) and record.get("kind") == CONVERTED and request.column is None:
-        saved = read_result(location.url, storage_options=location.options)
+        saved = read_result(location)
         if IDS in saved.names and request.id_column in (None, IDS, saved.values["id_name"]):
             return Opened(saved.source(VECTORS), (), saved.source(IDS), saved.values["id_name"])
     with location.hiding_credentials():
@@ -35,7 +35,7 @@ def saved_result_at(location: Location) -> SavedResult | None:
         manifest = Manifest.read(location) if is_zarr(location) else None
     if manifest is None or manifest.kind == CONVERTED:
         return None
-    return read_result(location.url, storage_options=location.options)
+    return read_result(location)
 
 
 def open_lone(rows: Source, request: Request) -> Opened:

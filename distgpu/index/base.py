@@ -21,10 +21,10 @@ from distgpu.index import queries as asking
 from distgpu.index.contents import Contents, SearchOptions
 from distgpu.index.ids import allowed_ids, ids_for
 from distgpu.index.recall import recall_by_effort
-from distgpu.runtime.fitted import Saving
 from distgpu.runtime.inputs import Input, as_input
 from distgpu.runtime.job import Job
 from distgpu.runtime.output import Path, StorageOptions, check_output, require_outside
+from distgpu.runtime.saving import Saving
 
 if TYPE_CHECKING:
     from distgpu.formats.saved import SavedResult

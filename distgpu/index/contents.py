@@ -9,9 +9,9 @@ from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array
 from distgpu.formats.faiss_file import Workshop
-from distgpu.runtime.fitted import Saving
 from distgpu.runtime.inputs import Input
 from distgpu.runtime.output import Path
+from distgpu.runtime.saving import Saving
 
 NOBODY = np.iinfo(np.int64).max
 """While lists are merged, the row of an empty place. It sorts after every real one."""

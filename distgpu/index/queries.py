@@ -11,12 +11,12 @@ from distgpu.backend.select import backend_holding
 from distgpu.backend.selection import PAIR_BYTES, Neighbours
 from distgpu.distances.neighbours import as_results
 from distgpu.index.contents import Contents, Found, SearchOptions
-from distgpu.runtime.fitted import stored_rows
 from distgpu.runtime.gathering import Gathering
 from distgpu.runtime.inputs import Input
 from distgpu.runtime.jobs import in_form_of
 from distgpu.runtime.output import StorageOptions
 from distgpu.runtime.progress import Advanced, report
+from distgpu.runtime.saving import stored_rows
 from distgpu.runtime.settings import memory_limit
 
 BATCH_BYTES, BATCHES_A_LIMIT = 1 << 30, 16

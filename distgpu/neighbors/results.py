@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from distgpu.neighbors.jobs import Report
-from distgpu.runtime.fitted import Saving, computed, reopened, stored_rows
+from distgpu.runtime.fitted import computed
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for
 from distgpu.runtime.output import Path, StorageOptions, require_outside
+from distgpu.runtime.saving import Saving, reopened, stored_rows
 from distgpu.runtime.shelved_jobs import Output, run_shelved
 
 if TYPE_CHECKING:

@@ -2,13 +2,16 @@
 
 import gc
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distgpu.backend.protocol import Array, Backend
-from distgpu.backend.select import get_backend
+from distgpu.backend.select import get_backend, resolve_backend
 from distgpu.runtime.columns import RowFunction
 from distgpu.runtime.job import DamagedError, Job, OutgrownError
 from distgpu.runtime.keeper import JobKeeper
@@ -16,11 +19,17 @@ from distgpu.runtime.memory import Plan
 from distgpu.runtime.peers import Peers
 from distgpu.runtime.progress import listening
 from distgpu.runtime.room import plan_here
+from distgpu.runtime.settings import JobSettings
 from distgpu.runtime.shard import Shard
 from distgpu.runtime.snapshots import Keeper
 from distgpu.runtime.table import Algorithm, Table
+from distgpu.runtime.threads import assigned, worker_threads
 
 OUT_OF_MEMORY = "a device ran out of memory"
+
+
+_turns = threading.Lock()
+_has_turn = ContextVar("has_turn", default=False)
 
 
 class Outcome(NamedTuple):
@@ -96,3 +105,22 @@ def run_alone(
             ceiling = shrunk(plan)
         gc.collect()
         device.release_memory()
+
+
+def run_in_task(
+    job: Job, settings: JobSettings, keeper: JobKeeper, algorithm: Algorithm, *args: Any
+) -> Outcome:
+    """`run_alone` within an ordinary Dask task, such as one that computes a lost result again."""
+    backend = resolve_backend(settings.backend)
+    with taking_turns(), worker_threads():
+        return run_alone(job, backend, settings.limit, keeper, algorithm, *args)
+
+
+@contextmanager
+def taking_turns() -> Iterator[None]:
+    """Let one task at a time run a job, since each plans for all the memory that is free.
+
+    A job's rows may be another's lazy results, so a task that has the turn passes it on.
+    """
+    with nullcontext() if _has_turn.get() else _turns, assigned(_has_turn, True):
+        yield

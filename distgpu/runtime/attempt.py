@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from distgpu.runtime import progress
 from distgpu.runtime.member import serve
 from distgpu.runtime.watch import Watch
-from distgpu.runtime.wire import PeerLostError, pack, packed_bytes, unpack
+from distgpu.runtime.wire import PeerLostError, error_of, pack, packed_bytes, unpack
 
 POLL_SECONDS, PROGRESS_SECONDS, STOP_SECONDS = 2.0, 0.2, 3.0
 BYTES_A_TIMEOUT = 1e8
@@ -138,7 +138,7 @@ class Attempt:
 
     def _read(self, worker: str, call: Future[Any]) -> Question | None:
         # A worker that was restarted at the same address knows no such call, and answers None.
-        if call.cancelled() or call.exception() or call.result() is None:
+        if error_of(call) or call.result() is None:
             raise self._loss(worker, "was lost")
         reply, stall = call.result(), self._watch.stall
         if not reply:

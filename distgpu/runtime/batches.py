@@ -15,18 +15,16 @@ import numpy as np
 
 from distgpu.backend.arrays import reader_count, to_host
 from distgpu.backend.protocol import Array
-from distgpu.backend.select import resolve_backend
-from distgpu.runtime.alone import run_alone
+from distgpu.runtime.alone import run_in_task
 from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.gathering import Gathering
 from distgpu.runtime.inputs import Home, Input, current_client
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import in_form_of, readable, run
 from distgpu.runtime.keeper import JobKeeper
-from distgpu.runtime.results import from_tasks, taking_turns
-from distgpu.runtime.settings import backend_setting, memory_limit
+from distgpu.runtime.results import from_tasks
+from distgpu.runtime.settings import JobSettings
 from distgpu.runtime.table import Algorithm, Table
-from distgpu.runtime.threads import worker_threads
 
 if TYPE_CHECKING:
     from distgpu.runtime.checkpoint import Checkpoint
@@ -69,7 +67,7 @@ class Batches(NamedTuple):
     def hand_in(self, table: Table, finished: list[Batch], results: Sequence[Array]) -> None:
         """The workers, which all have the last batch's results, take turns at this."""
 
-        def hand_in() -> None:
+        def in_turn() -> None:
             if len(finished) % table.peers.size != table.peers.rank:
                 return
             if self.checkpoint:
@@ -77,7 +75,7 @@ class Batches(NamedTuple):
             if self.deliver:
                 self.deliver(table, finished[-1], results)
 
-        table.peers.fold(hand_in, lambda *_: None)
+        table.peers.run(in_turn)
 
     def changed(self) -> ValueError:
         return ValueError(
@@ -120,7 +118,7 @@ class BatchedJob:
         return Batches(uuid.uuid4().hex, rows, *names, is_hashed, self.checkpoint, deliver)
 
     def recipe(self) -> "Recipe":
-        return Recipe(self, backend_setting(), memory_limit())
+        return Recipe(self, JobSettings.current())
 
     def results_of(self, batch: Batch, runner: Callable[..., list[Batch]]) -> Sequence[Array]:
         """From the checkpoint, or else computed again."""
@@ -163,8 +161,7 @@ class Recipe:
     """A Dask task's way to a batch's results, with the settings of the client."""
 
     whole: BatchedJob
-    backend: str
-    limit: float
+    settings: JobSettings
 
     def results_of(self, batch: Batch) -> Sequence[np.ndarray]:
         return self.whole.results_of(batch, self._run)
@@ -172,10 +169,9 @@ class Recipe:
     def _run(self, own: BatchedJob, caller: "Caller", batches: Batches) -> list[Batch]:
         from distgpu.runtime.fetching import fetching_in_task
 
-        job, backend = readable(own.job), resolve_backend(self.backend)
-        keeper = JobKeeper(job, caller=caller)
-        with fetching_in_task(), taking_turns(), worker_threads():
-            return run_alone(job, backend, self.limit, keeper, own.algorithm, batches).value
+        keeper = JobKeeper(job := readable(own.job), caller=caller)
+        with fetching_in_task():
+            return run_in_task(job, self.settings, keeper, own.algorithm, batches).value
 
 
 class Caller(Gathering):

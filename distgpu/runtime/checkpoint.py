@@ -7,7 +7,6 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array
-from distgpu.formats.location import Location
+from distgpu.formats.location import Location, Place
 from distgpu.formats.saved import (
     ResultWriter,
     SavedResult,
@@ -42,19 +41,17 @@ READS = 3
 class Checkpoint:
     """A folder for the snapshots of any number of jobs. A fault in it never ends one."""
 
-    def __init__(
-        self, folder: str | os.PathLike[str] | Location, job: Job, parameters: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, folder: Place, job: Job, parameters: Mapping[str, Any]) -> None:
         if not isinstance(folder, str | os.PathLike | Location) or folder == "":
             raise ValueError(f"checkpoint must be a folder's path or URL, not {folder!r}.")
-        self._folder = folder if isinstance(folder, Location) else Location.of(folder)
+        self._folder = Location.of(folder)
         types = [
             None if source is None else source.dtype.name for source in (job.rows, job.weights)
         ]
         self._job = _hash([__version__, job.rows.shape, types, job.metric.name, dict(parameters)])
         try:
             # This removes nothing, but it has to write in order to try.
-            remove_result((self._folder / self._job[:32]).url, storage_options=self._folder.options)
+            remove_result(self._folder / self._job[:32])
         except OSError as error:
             raise ValueError(f"Cannot write a checkpoint in {self._folder}: {error}") from None
 
@@ -80,7 +77,7 @@ class Checkpoint:
     def writing(self, digest: Any, snapshot: Snapshot) -> Iterator[ResultWriter]:
         """Store a snapshot as it is when the block ends, with the shelves that the block adds."""
         place, values = self._place(digest), dict[str, Any]()
-        with write_result(place.url, KIND, {}, values, storage_options=place.options) as writer:
+        with write_result(place, KIND, {}, values) as writer:
             yield writer
             numbers = {
                 loop: {field: value for field, value in fields.items() if not np.ndim(value)}
@@ -132,7 +129,7 @@ class Checkpoint:
         for number in range(PLACES):
             place = self._folder / _hash([self._job, digest, number])[:32]
             with suppress(ValueError):
-                check_target(place.url, storage_options=place.options)
+                check_target(place)
                 break
         return place
 
@@ -145,22 +142,21 @@ def folder_beside(target: Location, suffix: str = "batches") -> Iterator[Locatio
     """
     path, joint, outer = target.parts
     folder = Location(f"{path}.{suffix}{joint}{outer}", target.options)
-    remove = partial(remove_results, folder.url, storage_options=folder.options)
     try:
         yield folder
     except BadRowError:
-        remove()
+        remove_results(folder)
         raise
     except BaseException:
         if folder.is_local:
             with suppress(OSError):
                 Path(folder.url).rmdir()  # only if nothing was kept
         raise
-    remove()
+    remove_results(folder)
 
 
 def _read(place: Location) -> Snapshot:
-    saved = read_result(place.url, storage_options=place.options)
+    saved = read_result(place)
     snapshot = saved.values["loops"]
     for name in saved.names:
         loop, _, field = name.partition("_")

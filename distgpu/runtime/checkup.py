@@ -21,6 +21,7 @@ from distgpu.runtime.local_cluster import ClusterChoice
 from distgpu.runtime.settings import backend_setting
 from distgpu.runtime.software import installed, list_versions, mismatches
 from distgpu.runtime.watch import EMPTY_TIMEOUTS, Watch
+from distgpu.runtime.wire import error_of
 
 _SILENCE_CURE = "Read its log and restart it, or if it is only slow raise distgpu.worker-timeout."
 _LOSS_CURE = "It has died, or the scheduler cannot reach its port. Read its log."
@@ -138,7 +139,7 @@ def _replies(watch: Watch, calls: dict[str, Future[Any]]) -> dict[str, Any]:
         if not call.done():
             text = f"none in {watch.timeout:g} s"
             replies[name] = Finding("answer", text, Verdict.FAULT, _SILENCE_CURE)
-        elif error := CancelledError() if call.cancelled() else call.exception():
+        elif error := error_of(call):
             is_lost = isinstance(error, OSError | CancelledError)
             cure = _LOSS_CURE if is_lost else _IMPORT_CURE
             replies[name] = Finding("answer", describe_error(error), Verdict.FAULT, cure)

@@ -24,7 +24,7 @@ class Columns:
     def __init__(self, shard: Shard, peers: Peers, function: RowFunction, model: Array) -> None:
         self._shard, self._peers, self.function, self.model = shard, peers, function, model
         self.arrays: Sequence[Array] | None = None
-        peers.fold(self._compute if shard.plan.keeps_results else lambda: None, lambda *_: None)
+        peers.run(self._compute if shard.plan.keeps_results else lambda: None)
 
     def fold(self, function: Callable[..., T], combine: Callable[[T, T], T]) -> T:
         """Combine `function(weights, *arrays)` of every block of every worker."""

@@ -19,7 +19,7 @@ from distgpu.backend.select import resolve_backend
 from distgpu.formats.source import Source, row_bytes
 from distgpu.runtime.dataset import Dataset, Reading
 from distgpu.runtime.inputs import Input, is_dask, require_chunk_shape, stored_type
-from distgpu.runtime.memory import NoRoomError
+from distgpu.runtime.memory import NoRoomError, spare_size
 from distgpu.runtime.room import host_room
 from distgpu.runtime.settings import backend_setting, memory_limit
 
@@ -191,7 +191,7 @@ def _computed(given: Input) -> Any:
         raise NoRoomError(
             f"{given.name} is a Dask array whose chunks depend on one another, so all its "
             f"{format_bytes(given.data.nbytes)} are computed at once, and only "
-            f"{format_bytes(int(max(room, 0)))} is free within distgpu.memory-limit. "
+            f"{spare_size(room)} is free within distgpu.memory-limit. "
             "Write it to Zarr first, or use a cluster."
         )
     if futures_of(given.data):

@@ -14,6 +14,7 @@ from distgpu.formats.source import row_bytes
 from distgpu.runtime.computing import computed
 from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.per_row import in_chunks, per_row
+from distgpu.runtime.saving import Saving
 
 if TYPE_CHECKING:
     from distgpu.formats.parquet_folder import PartWriter
@@ -93,17 +94,13 @@ def _write_part(writer: "PartWriter", names: list[str], index: np.ndarray, *chun
 def write_zarr(rows: Dataset, target: Location, scheduler: str | None = None) -> None:
     """As one array, or with ids as a group of two. `open` finds both again."""
     from distgpu.formats.manifest import ROOT
-    from distgpu.formats.saved import write_result
     from distgpu.formats.zarr_store import CONVERTED, IDS, VECTORS
     from distgpu.runtime.local_cluster import ClusterChoice
-    from distgpu.runtime.results import write_arrays
 
     if not rows.shape[0] or rows.dtype.hasobject:
         raise ValueError(f"{rows!r} has no rows of numbers to convert.")
     arrays = {ROOT: rows} if rows.ids is None else {VECTORS: rows, IDS: rows.ids}
     values = {} if rows.ids is None else {"id_name": rows.identity()[0]}
-    with (
-        ClusterChoice(scheduler).connect() if scheduler else nullcontext(),
-        write_result(target.url, CONVERTED, {}, values, storage_options=target.options) as writer,
-    ):
-        write_arrays(writer, {name: array.to_dask() for name, array in arrays.items()})
+    with ClusterChoice(scheduler).connect() if scheduler else nullcontext():
+        lazy = {name: array.to_dask() for name, array in arrays.items()}
+        Saving(target, None, CONVERTED, {}).write(values, lazy)

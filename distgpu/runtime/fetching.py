@@ -5,7 +5,6 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from distributed import Worker, secede
@@ -13,7 +12,7 @@ from distributed.worker import get_data_from_worker
 
 from distgpu.runtime.dask_rows import fetch
 from distgpu.runtime.settings import worker_timeout
-from distgpu.runtime.threads import current_worker
+from distgpu.runtime.threads import assigned, current_worker
 from distgpu.runtime.watch import EMPTY_TIMEOUTS
 from distgpu.runtime.wire import PeerLostError
 
@@ -46,11 +45,8 @@ def fetching_in_task() -> Iterator[None]:
         yield
         return
     secede()  # rebuilding may need this task's slot
-    token = fetch.set(partial(_fetch_patiently, worker))
-    try:
+    with assigned(fetch, lambda key: _fetch_patiently(worker, key)):
         yield
-    finally:
-        fetch.reset(token)
 
 
 def _fetch_patiently(worker: Any, key: Any) -> Any:

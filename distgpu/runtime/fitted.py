@@ -2,50 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Home, Input, is_dask
 from distgpu.runtime.output import StorageOptions
-from distgpu.runtime.results import write_arrays
+from distgpu.runtime.saving import Saving, reopened, stored_rows
 
 if TYPE_CHECKING:
     from distgpu.formats.saved import SavedResult
-
-
-class Saving(NamedTuple):
-    """Where to write a result, and what as."""
-
-    path: Any
-    storage_options: StorageOptions
-    kind: str
-    parameters: Mapping[str, Any]
-
-    def write(self, values: Mapping[str, Any], arrays: Mapping[str, Any]) -> "SavedResult":
-        """One Zarr group, whole or not at all."""
-        from distgpu.formats.saved import write_result
-
-        path, options, kind, parameters = self
-        with write_result(path, kind, parameters, values, storage_options=options) as writer:
-            write_arrays(writer, arrays)
-        return writer.saved
-
-
-def stored_rows(saved: "SavedResult", name: str) -> Any:
-    """A Dask array that reads one of a result's arrays."""
-    return Dataset(saved.source(name)).to_dask()
-
-
-def reopened(saved: "SavedResult", arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are Dask arrays, as read from the result to which they were just written."""
-    try:
-        return {name: stored_rows(saved, name) for name, array in arrays.items() if is_dask(array)}
-    except (ValueError, FileNotFoundError):  # Another save is replacing it already.
-        return {}
 
 
 def computed(state: dict[str, Any]) -> dict[str, Any]:

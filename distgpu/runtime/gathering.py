@@ -1,16 +1,14 @@
 """Results that arrive in the calling process a run of rows at a time, and the room for results."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from dask.utils import format_bytes
 
 from distgpu.backend.protocol import Array
 from distgpu.backend.select import get_backend
 from distgpu.runtime.inputs import Home, Input
-from distgpu.runtime.memory import RESULTS_SHARE, NoRoomError
+from distgpu.runtime.memory import RESULTS_SHARE, NoRoomError, needed_size, spare_size
 from distgpu.runtime.placement import Share
 from distgpu.runtime.room import SMALL_BYTES, host_room
 
@@ -45,7 +43,7 @@ def require_room_on(shares: Iterable[Share], size: int) -> None:
 def _require_room(size: int, room: float, where: str) -> None:
     if size > room:
         raise NoRoomError(
-            f"The results take {format_bytes(math.ceil(size * 1.01))}, and only "
-            f"{format_bytes(int(max(room, 0)))} is free for them {where}. Pass out=PATH, "
+            f"The results take {needed_size(size)}, and only "
+            f"{spare_size(room)} is free for them {where}. Pass out=PATH, "
             "which writes them to Zarr."
         )

@@ -23,6 +23,8 @@ from distgpu.runtime.table import Algorithm
 if TYPE_CHECKING:
     from distgpu.runtime.checkpoint import Checkpoint
 
+HERE = "this process"
+"""In place of a worker's name."""
 AT_ONCE_BYTES = 8 << 30
 """A job that needs less is first tried as one block, since failing to allocate costs little."""
 
@@ -54,7 +56,7 @@ def run_kept(
 
 def report_here(backend: Backend) -> None:
     if progress.listener.get():
-        progress.report(progress.Placed(f"this process, {backend.device_name()}"))
+        progress.report(progress.Placed(f"{HERE}, {backend.device_name()}"))
 
 
 def checkpoint_for(folder: Any, job: Job, parameters: Mapping[str, Any]) -> "Checkpoint | None":
@@ -117,7 +119,7 @@ def preview(job: Job) -> dict[str, tuple[str, Plan]]:
             return plans
     backend = resolve_backend(backend_setting())
     plan = plan_here(readable(job), backend, memory_limit())
-    return {"this process": (get_backend(backend).device_name(), plan)}
+    return {HERE: (get_backend(backend).device_name(), plan)}
 
 
 def _client_for(job: Job) -> Any:

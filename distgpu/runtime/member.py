@@ -25,8 +25,8 @@ from distgpu.runtime.memory import Plan
 from distgpu.runtime.peers import Peers
 from distgpu.runtime.shard import Shard
 from distgpu.runtime.snapshots import Snapshot
-from distgpu.runtime.threads import worker_threads
-from distgpu.runtime.wire import PeerLostError, pack, unpack
+from distgpu.runtime.threads import assigned, worker_threads
+from distgpu.runtime.wire import PeerLostError, error_of, pack, unpack
 
 if TYPE_CHECKING:
     from distgpu.runtime.desk import Desk
@@ -95,16 +95,17 @@ class Member:
         return time.monotonic() - self._last_pulse
 
     def work(self) -> None:
-        tokens = pulse.set(self._pulse), dask_rows.fetch.set(self._fetch)
         try:
-            with worker_threads(), progress.listening(self.events.append):
+            with (
+                assigned(pulse, self._pulse),
+                assigned(dask_rows.fetch, self._fetch),
+                worker_threads(),
+                progress.listening(self.events.append),
+            ):
                 report: tuple[Any, ...] = ("done", self._attempt(self._ask("orders")))
         except Exception as error:
             is_full = bool(self._backend) and get_backend(self._backend).is_out_of_memory(error)
             report, self._has_failed = ("failed", _sendable(error), is_full), True
-        finally:
-            pulse.reset(tokens[0])
-            dask_rows.fetch.reset(tokens[1])
         self._ask(*report)
 
     def _attempt(self, orders: Orders) -> Outcome:
@@ -182,7 +183,7 @@ class Member:
             while not wait([pending], CHECK_SECONDS).done:
                 self._pulse()
             # Dask may keep a connection's error. Raised here, it would keep these frames' rows too.
-            error = CancelledError() if pending.cancelled() else pending.exception()
+            error = error_of(pending)
             if isinstance(error, OSError | CancelledError):
                 raise PeerLostError(f"a worker could not reach another: {error}")
             return pending.result()

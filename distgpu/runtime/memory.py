@@ -37,6 +37,15 @@ class OverLimitError(NoRoomError):
     """A setting stands in its way, so waiting for memory would not help."""
 
 
+def needed_size(count: float) -> str:
+    """For a refusal. It is rounded up, so that a user who allows that much has enough."""
+    return format_bytes(math.ceil(count * 1.01))
+
+
+def spare_size(count: float) -> str:
+    return format_bytes(int(max(count, 0)))
+
+
 class Demand(NamedTuple):
     """All that the plan needs to know of a job, whatever its number of rows."""
 
@@ -230,8 +239,8 @@ def _shelved_plan(
     if tier is Tier.DISK and kept > room.disk:
         raise NoRoomError(
             f"This job has no room in memory for what it keeps of each row, so a worker needs "
-            f"{format_bytes(math.ceil(kept * 1.01))} of disk, and only "
-            f"{format_bytes(int(room.disk))} is free. Add workers, or set their local_directory "
+            f"{needed_size(kept)} of disk, and only "
+            f"{spare_size(room.disk)} is free. Add workers, or set their local_directory "
             "or Dask's temporary-directory to a larger disk."
         )
 
@@ -357,9 +366,7 @@ def _require(
     need: int, room: float, kind: tuple[str, str], cause: str, where: str = _ANYWHERE
 ) -> None:
     if need > room:
-        # Rounded up, so that the size in the message is enough.
-        size, shortage = format_bytes(math.ceil(need * 1.01)), format_bytes(int(max(room, 0)))
         raise (OverLimitError if kind is _LIMIT else NoRoomError)(
-            f"{cause}This job needs at least {size} of {kind[0]} {where}, and "
-            f"{kind[1].format(shortage)}"
+            f"{cause}This job needs at least {needed_size(need)} of {kind[0]} {where}, and "
+            f"{kind[1].format(spare_size(room))}"
         )

@@ -69,6 +69,10 @@ class Peers:
             raise value
         return value
 
+    def run(self, action: Callable[[], Any]) -> None:
+        """Return once every worker has done this. If any met a bad row, all raise the earliest."""
+        self.fold(action, lambda *_: None)
+
     def broadcast(self, value: Any) -> Any:
         """The first worker's value."""
         if self.size == 1:

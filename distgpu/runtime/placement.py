@@ -12,7 +12,7 @@ from distgpu.backend.select import count_gpus
 from distgpu.runtime.inputs import Home
 from distgpu.runtime.job import Job, Tier
 from distgpu.runtime.memory import LEAST_BLOCK_ROWS, Demand, Device, NoRoomError, Plan, make_plan
-from distgpu.runtime.room import gpu_room, host_room
+from distgpu.runtime.room import free_room, host_room
 from distgpu.runtime.settings import backend_setting, memory_limit, min_task_seconds
 
 # Round figures are enough to tell a job that gains from more workers from one that does not.
@@ -156,11 +156,11 @@ def _bytes(job: Job) -> int:
 
 def _seconds_here(job: Job) -> float:
     setting = backend_setting()
-    on_gpu = setting != "cpu" and count_gpus()
+    on_gpu = setting != "cpu" and count_gpus() > 0
     if setting == "gpu" and not on_gpu:
         return math.inf
     if (shelving := job.work.shelving) and shelving.stays:
-        room = min(memory_limit(), gpu_room() if on_gpu else host_room())
+        room = min(memory_limit(), free_room(on_gpu))
         if job.rows.shape[0] * shelving.row_bytes + shelving.least_bytes + _bytes(job) > room:
             return math.inf
     return _flops(job) / (GPU_FLOPS if on_gpu else CPU_THREAD_FLOPS * CPU_COUNT)

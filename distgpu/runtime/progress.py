@@ -1,9 +1,11 @@
 """How a job tells its caller where it runs and how far it has come."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
+
+from distgpu.runtime.threads import assigned
 
 
 class Placed(NamedTuple):
@@ -35,14 +37,9 @@ Listener: TypeAlias = Callable[[Event], None]
 listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
-@contextmanager
-def listening(callback: Listener | None) -> Iterator[None]:
+def listening(callback: Listener | None) -> AbstractContextManager[None]:
     """Send the events of jobs started in this block to `callback`."""
-    token = listener.set(callback)
-    try:
-        yield
-    finally:
-        listener.reset(token)
+    return assigned(listener, callback)
 
 
 def report(event: Event) -> None:

@@ -3,17 +3,19 @@
 import os
 from typing import Any
 
+import numpy as np
+
 from distgpu.backend.arrays import on_gpu, to_host
 from distgpu.backend.protocol import Backend
 from distgpu.backend.select import count_gpus, get_backend, resolve_backend
 from distgpu.runtime.dataset import LAZY_CHUNK_BYTES, Dataset
 from distgpu.runtime.inputs import Home, current_client, is_dask
-from distgpu.runtime.room import SMALL_BYTES, gpu_room, host_room
+from distgpu.runtime.room import SMALL_BYTES, free_room
 from distgpu.runtime.settings import backend_setting, memory_limit
 
 KEPT_SHARE, SCRATCH_SHARE = 1 / 2, 1 / 4
 """Of the limit, or of the free memory if that is less."""
-MOST_SCRATCH = {"cpu": 1 << 30, "gpu": 8 << 30}
+MOST_HOST_SCRATCH, MOST_GPU_SCRATCH = 1 << 30, 8 << 30
 PLANNED_CHUNK_ROWS = 1 << 16
 CHUNK_COPIES = 8
 """That a thread may hold while it copies stored rows."""
@@ -28,27 +30,24 @@ def backend_here(home: Home) -> Backend | None:
 
 
 def may_stay(backend: Backend, home: Home, size: int) -> bool:
-    is_there = home is (Home.DEVICE if _name(backend) == "gpu" else Home.HOST)
+    is_there = home is (Home.HOST if backend.xp is np else Home.DEVICE)
     return is_there or size <= _room(backend, size) * KEPT_SHARE
 
 
 def scratch_room(backend: Backend, wanted: int) -> int:
-    return int(min(_room(backend, wanted) * SCRATCH_SHARE, MOST_SCRATCH[_name(backend)]))
+    most = MOST_HOST_SCRATCH if backend.xp is np else MOST_GPU_SCRATCH
+    return int(min(_room(backend, wanted) * SCRATCH_SHARE, most))
 
 
 def room_beside(array: Any) -> float:
     """What is free where an array is."""
-    return gpu_room() if on_gpu(array) else host_room()
+    return free_room(on_gpu(array))
 
 
 def _room(backend: Backend, wanted: int) -> float:
     if wanted <= SMALL_BYTES:
         return min(memory_limit(), 4 * SMALL_BYTES)
-    return min(memory_limit(), gpu_room() if _name(backend) == "gpu" else host_room())
-
-
-def _name(backend: Backend) -> str:
-    return "cpu" if backend is get_backend("cpu") else "gpu"
+    return min(memory_limit(), free_room(backend.xp is not np))
 
 
 def as_dask(array: Any) -> Any:

@@ -1,47 +1,29 @@
 """Per-row results of lazy input: Dask arrays that can be computed again from its source."""
 
-import os
 import sys
-import threading
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import accumulate, pairwise, starmap
+from itertools import starmap
 from operator import getitem
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array
-from distgpu.backend.select import resolve_backend
-from distgpu.runtime.alone import run_alone
+from distgpu.runtime.alone import run_in_task
 from distgpu.runtime.columns import Columns, RowFunction
-from distgpu.runtime.computing import local_threads
-from distgpu.runtime.dataset import Dataset
-from distgpu.runtime.inputs import Home, Input, current_client, is_dask, load, require_reachable
+from distgpu.runtime.inputs import Home, Input, load
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.keeper import JobKeeper
 from distgpu.runtime.memory import Plan, chunk_rows
-from distgpu.runtime.settings import backend_setting, memory_limit
+from distgpu.runtime.settings import JobSettings, memory_limit
 from distgpu.runtime.shard import changed
 from distgpu.runtime.table import Table
-from distgpu.runtime.threads import worker_threads
-
-if TYPE_CHECKING:
-    from distgpu.formats.location import Location
-    from distgpu.formats.saved import ResultWriter
-
-CHUNKS_A_WRITE = 8
-"""At most. Most chunks of lazy results hold no more stored chunks, and so are not split."""
 
 finished: dict[str, Sequence[np.ndarray]] = {}
 """By a shard's name, the results that a job left in this process for its chunks to pick up."""
-
-_turns = threading.Lock()
-_has_turn = ContextVar("has_turn", default=False)
 
 
 class Holder(NamedTuple):
@@ -85,7 +67,7 @@ def lazy_results(
     sizes, first = tuple(len(own) for _, own, _ in chunks), job.rows.first_row
     held = None if held is None else held[first : first + sum(sizes)].rechunk((sizes, -1))
     tasks: dict[Any, Any] = {key: model}
-    settings = function, backend_setting(), memory_limit()
+    settings = JobSettings.current()
     for index, (holder, own, digest) in enumerate(chunks):
         if held is None:
             part, given = job.part(own), []
@@ -93,7 +75,7 @@ def lazy_results(
             rows = Input(job.rows.name, None, Home.HOST, first + own.start)
             part, given = job._replace(rows=rows), [(held.name, index, 0)]
         within = slice(own.start - holder.rows.start, own.stop - holder.rows.start)
-        recipe = Recipe(part, *settings, digest, holder.name, within)
+        recipe = Recipe(part, function, settings, digest, holder.name, within)
         tasks[name, index] = (partial(compute_chunk, recipe), key, *given)
 
     # A strict pin would wait forever for a dead worker.
@@ -161,8 +143,7 @@ def _chunks(holders: Sequence[Holder]) -> Iterator[tuple[Holder, range, int | No
 class Recipe(NamedTuple):
     job: Job
     function: RowFunction
-    backend: str
-    limit: float
+    settings: JobSettings
     digest: int | None = None
     shard: str | None = None
     within: slice = slice(None)
@@ -176,86 +157,10 @@ def compute_chunk(recipe: Recipe, model: np.ndarray, *given: Array) -> list[np.n
         job = job._replace(rows=job.rows._replace(data=to_host(given[0])))
     else:
         job = job._replace(work=job.work._replace(needs_results=True))
-    backend, keeper = resolve_backend(recipe.backend), JobKeeper(job)
+    keeper = JobKeeper(job)
     keeper.checks_data = recipe.digest is not None
-    with taking_turns(), worker_threads():
-        outcome = run_alone(job, backend, recipe.limit, keeper, map_table, recipe.function, model)
+    outcome = run_in_task(job, recipe.settings, keeper, map_table, recipe.function, model)
     assert outcome.arrays is not None and outcome.digests is not None
     if recipe.digest is not None and (sum(outcome.digests.values()) - recipe.digest) % 2**64:
         raise changed(job.rows)
     return list(map(to_host, outcome.arrays))
-
-
-@contextmanager
-def taking_turns() -> Iterator[None]:
-    """Each run may take all the memory that is free. Its rows may be another's lazy results."""
-    with nullcontext() if _has_turn.get() else _turns:
-        token = _has_turn.set(True)
-        try:
-            yield
-        finally:
-            _has_turn.reset(token)
-
-
-def write_arrays(writer: "ResultWriter", arrays: Mapping[str, Any]) -> None:
-    """Add arrays to a result. The workers write Dask arrays, each chunk from one task."""
-    sources: list[Any] = []
-    targets: list[Any] = []
-    for name, array in arrays.items():
-        if is_dask(array):
-            require_reachable(array, name)
-            target = writer.create(name, array.shape, array.dtype, across=array.chunksize[1:])
-            sources.append(_aligned(array, *target.chunks))
-            targets.append(target)
-        else:
-            writer.put(name, to_host(array))
-    if not sources:
-        return
-    import dask.array as da
-
-    if client := current_client():
-        from distgpu.runtime.watch import Watch
-
-        stored = da.store(sources, targets, lock=False, compute=False)
-        with Watch(client) as watch:
-            watch.compute(stored, "a result")
-    else:
-        with local_threads() as options:
-            da.store(sources, targets, lock=False, **options)
-
-
-def save_arrays(
-    target: "Location", kind: str, parameters: Mapping[str, Any], arrays: Mapping[str, Any]
-) -> tuple[Any, ...]:
-    """Returns the arrays as they are read from `target`."""
-    from distgpu.formats.saved import write_result
-
-    with write_result(target.url, kind, parameters, {}, storage_options=target.options) as writer:
-        write_arrays(writer, arrays)
-    try:
-        return tuple(Dataset(writer.saved.source(name)).to_dask() for name in arrays)
-    except (ValueError, FileNotFoundError):  # Another run is replacing it already.
-        return tuple(arrays.values())
-
-
-def _aligned(array: Any, stored_rows: int, *across: int) -> Any:
-    """Move each cut to the end of a stored chunk, since two writers of one would lose rows.
-
-    Chunks are joined no further, for their size was chosen to fit in memory.
-    """
-    cuts = {min(end + -end % stored_rows, len(array)) for end in accumulate(array.chunks[0])}
-    cuts.update(range(0, len(array), stored_rows * CHUNKS_A_WRITE))
-    sizes = tuple(stop - start for start, stop in pairwise(sorted(cuts)))
-    return array.rechunk((sizes or -1, *across))
-
-
-def write_array(
-    path: str | os.PathLike[str], array: Any, storage_options: dict[str, Any] | None = None
-) -> Any:
-    """Save a Dask array as the Zarr array at `path`, and return one that reads it from there."""
-    from distgpu.formats.manifest import ROOT
-    from distgpu.formats.saved import write_result
-
-    with write_result(path, "matrix", {}, {}, storage_options=storage_options) as writer:
-        write_arrays(writer, {ROOT: array})
-    return Dataset(writer.saved.source(ROOT)).to_dask()

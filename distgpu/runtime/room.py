@@ -52,6 +52,10 @@ def gpu_room() -> float:
     return get_backend("gpu").free_memory() * DEVICE_SHARE
 
 
+def free_room(on_gpu: bool) -> float:
+    return gpu_room() if on_gpu else host_room()
+
+
 def describe_device(backend: str, demand: Demand, room: Room) -> Device:
     device = get_backend(backend)
     readers = reader_count() if backend == "gpu" else cpu_threads.get() or reader_count()

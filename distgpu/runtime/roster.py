@@ -12,6 +12,7 @@ from distgpu.runtime.memory import Demand, Room
 from distgpu.runtime.placement import Candidate
 from distgpu.runtime.settings import backend_setting, memory_limit
 from distgpu.runtime.watch import Watch
+from distgpu.runtime.wire import error_of
 
 
 class Roster:
@@ -70,7 +71,7 @@ class Roster:
     def _reply(self, worker: str) -> Description | str:
         """Its description, or why it is of no use for now."""
         call = self._asked[worker]
-        error = CancelledError() if call.cancelled() else call.exception()
+        error = error_of(call)
         if error is None:
             return call.result()[worker][0]
         # A worker that is set up wrongly stops a job from starting, but not from going on.

@@ -2,10 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import dask.config
 from dask.utils import parse_bytes, parse_timedelta
+
+
+class JobSettings(NamedTuple):
+    """The client's, for a task that runs a job on a worker whose own may differ."""
+
+    backend: str
+    limit: float
+
+    @classmethod
+    def current(cls) -> Self:
+        return cls(backend_setting(), memory_limit())
 
 
 def backend_setting() -> str:

@@ -14,7 +14,7 @@ from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for, in_form_of, run_kept
 from distgpu.runtime.memory import chunk_rows
 from distgpu.runtime.output import StorageOptions
-from distgpu.runtime.results import write_arrays
+from distgpu.runtime.saving import write_arrays
 from distgpu.runtime.settings import memory_limit
 from distgpu.runtime.shelf_keeper import ShelfKeeper
 from distgpu.runtime.shelves import RowResults, results_on_host, runs

@@ -9,20 +9,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from distributed import Client, get_worker
 
-from distgpu.backend.select import resolve_backend
-from distgpu.runtime.alone import run_alone
+from distgpu.runtime.alone import run_in_task
 from distgpu.runtime.coordinator import coordinating
 from distgpu.runtime.fetching import fetching_in_task
 from distgpu.runtime.gathering import require_room_on
 from distgpu.runtime.handover import Handover, offer
 from distgpu.runtime.job import Job
 from distgpu.runtime.memory import chunk_rows
-from distgpu.runtime.results import from_tasks, taking_turns
-from distgpu.runtime.settings import backend_setting, memory_limit
+from distgpu.runtime.results import from_tasks
+from distgpu.runtime.settings import JobSettings, memory_limit
 from distgpu.runtime.shelf_keeper import ShelfKeeper
 from distgpu.runtime.shelves import RowResults, results_on_host, runs
 from distgpu.runtime.table import ShelvedCall, Table
-from distgpu.runtime.threads import worker_threads
 from distgpu.runtime.watch import Watch, releasing_on_error
 
 if TYPE_CHECKING:
@@ -50,8 +48,7 @@ class _Recipe:
     job: Job
     call: ShelvedCall
     checkpoint: "Checkpoint | None"
-    backend: str
-    limit: float
+    settings: JobSettings
 
     def results_of(self, part: _Part) -> list[Sequence[np.ndarray]]:
         """By running the whole job in this task."""
@@ -59,10 +56,10 @@ class _Recipe:
         def compute(table: Table) -> tuple[Any, None]:
             return part.results(self.call(table)[1]), None
 
-        keeper, backend = ShelfKeeper(self.job, self.checkpoint), resolve_backend(self.backend)
+        keeper = ShelfKeeper(self.job, self.checkpoint)
         keeper.expect(part.digest)
-        with closing(keeper), fetching_in_task(), taking_turns(), worker_threads():
-            return run_alone(self.job, backend, self.limit, keeper, compute).value
+        with closing(keeper), fetching_in_task():
+            return run_in_task(self.job, self.settings, keeper, compute).value
 
 
 def run_lazily(
@@ -74,7 +71,7 @@ def run_lazily(
         shares = coordinator.place()
         require_room_on(shares.values(), n_rows * work.result_bytes)
         again = coordinator.job._replace(work=work._replace(needs_results=False))
-        recipe = _Recipe(again, call, checkpoint, backend_setting(), memory_limit())
+        recipe = _Recipe(again, call, checkpoint, JobSettings.current())
         with (
             closing(handover := Handover(watch, recipe)),
             closing(keeper := ShelfKeeper(job, checkpoint, handover)),

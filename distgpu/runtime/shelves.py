@@ -107,7 +107,7 @@ class Shelves:
                     shelf = shelf or self.new(values.shape[1:], dtype)
                     shelf.write(range(block.start, block.start + len(block)), values)
 
-        self._peers.fold(fill, lambda *_: None)
+        self._peers.run(fill)
         shard.rest()
         assert shelf is not None
         return shelf

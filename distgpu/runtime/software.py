@@ -3,13 +3,17 @@
 import hashlib
 import platform
 from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 from distgpu.backend.findings import Finding, Verdict
+from distgpu.runtime.inputs import current_client
+from distgpu.runtime.watch import Watch
 from distgpu.version import __version__
 
+PATIENCE_SECONDS = 10
 _SHARED = ("dask", "distributed", "cloudpickle", "numpy", "scipy", "numba", "zarr", "pyarrow")
 _FOR_GPUS = ("cupy", "cupy-cuda12x", "cupy-cuda13x", "triton", "dask-cuda")
 _MUST_MATCH = ("distgpu", "Python", "dask", "distributed")
@@ -22,6 +26,16 @@ def installed() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions
+
+
+def installed_on_workers() -> list[dict[str, str]]:
+    """Each distinct set of versions. There are none if the cluster does not answer in time."""
+    if client := current_client():
+        with suppress(OSError, CancelledError), Watch(client) as watch:
+            call = watch.start(lambda: client.run(installed, on_error="ignore"))
+            replies = call.result(PATIENCE_SECONDS).values()
+            return list({str(versions): versions for versions in replies}.values())
+    return []
 
 
 def _source_digest() -> str:

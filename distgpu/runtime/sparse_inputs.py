@@ -1,19 +1,18 @@
 """Turn a sparse matrix of any format into checked rows, or say what is wrong with it."""
 
 import sys
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.utils import format_bytes
 
-from distgpu.backend.arrays import on_gpu, to_host
+from distgpu.backend.arrays import to_host
 from distgpu.backend.precision import MAX_WIDTH, precision_for
 from distgpu.backend.protocol import Array, Backend
-from distgpu.backend.select import get_backend
+from distgpu.backend.select import backend_holding
 from distgpu.backend.sparse import SparseRows, only, owners
 from distgpu.runtime.inputs import Home, Input, Origin, as_input, stored_type
-from distgpu.runtime.memory import NoRoomError
+from distgpu.runtime.memory import NoRoomError, spare_size
 from distgpu.runtime.room import host_room
 from distgpu.runtime.settings import memory_limit
 
@@ -107,7 +106,8 @@ def as_sparse_or_lazy(data: Any, name: str) -> SparseInput | Input:
         return as_sparse_input(data, name)
     is_array = isinstance(data, (np.ndarray, getattr(sys.modules.get("cupy"), "ndarray", ())))
     if is_array and data.ndim == 2 and data.shape[1] > MAX_WIDTH:  # a limit of dense work only
-        given = as_input(data[:, :MAX_WIDTH], name)._replace(data=_library_of(data).asarray(data))
+        whole = backend_holding(data).xp.asarray(data)
+        given = as_input(data[:, :MAX_WIDTH], name)._replace(data=whole)
     else:
         given = as_input(data, name)
     return given if given.home is Home.LAZY else from_dense(given.origin(), given.data)
@@ -131,13 +131,9 @@ def as_sparse_input(data: Any, name: str) -> SparseInput:
     indices, values = data.indices[: int(offsets[-1])], data.data[: int(offsets[-1])]
     if data.format == "csr":
         return SparseInput(Origin(name), offsets, indices, values, int(data.shape[1]))
-    xp = _library_of(values)
+    xp = backend_holding(values).xp
     columns = owners(xp, xp.asarray(offsets[1:]), xp.arange(len(values)))
     return _from_entries(name, indices, columns, values, data.shape)
-
-
-def _library_of(array: Array) -> ModuleType:
-    return get_backend("gpu").xp if on_gpu(array) else np
 
 
 def _require_index_arrays(name: str, values: Array, *indices: Array) -> None:
@@ -167,7 +163,7 @@ def _from_entries(
     name: str, rows: Array, columns: Array, values: Array, shape: tuple[int, ...]
 ) -> SparseInput:
     """Not `tocsr`, which trusts the indices, and sums small integers until they wrap."""
-    xp = _library_of(values)
+    xp = backend_holding(values).xp
     if (is_bad := (rows < 0) | (rows >= shape[0])).any():
         row = int(rows[is_bad.argmax()])
         raise ValueError(f"{name} has {shape[0]:,} rows, and a value in row {row:,}.")
@@ -192,7 +188,7 @@ def made_sparse(given: SparseInput | Input) -> SparseInput:
             raise NoRoomError(
                 f"{given.name} is made sparse and held whole, since the other side is sparse. Its "
                 f"first {piece.stop:,} rows of {given.shape[0]:,} take {format_bytes(size)}, and "
-                f"only {format_bytes(int(max(room, 0)))} is free within distgpu.memory-limit. "
+                f"only {spare_size(room)} is free within distgpu.memory-limit. "
                 "Give it in parts, or make the other side dense."
             )
     lengths, columns, values = map(np.concatenate, zip(*parts, strict=True))
@@ -200,7 +196,7 @@ def made_sparse(given: SparseInput | Input) -> SparseInput:
 
 
 def from_dense(origin: Origin, dense: Array) -> SparseInput:
-    xp, is_kept, width = _library_of(dense), dense != 0, dense.shape[1]
+    xp, is_kept, width = backend_holding(dense).xp, dense != 0, dense.shape[1]
     columns = xp.broadcast_to(xp.arange(width, dtype=np.min_scalar_type(-width)), dense.shape)
     offsets = _offsets(to_host(is_kept.sum(axis=1)))
     return SparseInput(origin, offsets, columns[is_kept], dense[is_kept], width)

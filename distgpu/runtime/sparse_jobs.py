@@ -13,9 +13,18 @@ from distgpu.backend.arrays import on_gpu, runs_within, to_gpu, to_host
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.select import get_backend, resolve_backend
 from distgpu.backend.sparse import ENTRY_BYTES, ROW_BYTES, SparseRows, with_postings
+from distgpu.runtime.alone import taking_turns
 from distgpu.runtime.inputs import Home, Input, Origin, is_dask
-from distgpu.runtime.memory import CHUNK_BYTES, CHUNKS_A_LIMIT, NoRoomError, OverLimitError, Room
-from distgpu.runtime.results import as_columns, taking_turns
+from distgpu.runtime.memory import (
+    CHUNK_BYTES,
+    CHUNKS_A_LIMIT,
+    NoRoomError,
+    OverLimitError,
+    Room,
+    needed_size,
+    spare_size,
+)
+from distgpu.runtime.results import as_columns
 from distgpu.runtime.room import SMALL_BYTES, gpu_room, measure_room
 from distgpu.runtime.shelves import runs
 from distgpu.runtime.sparse_inputs import SparseInput, from_dense
@@ -146,7 +155,7 @@ def _require_room(count: int, comparison: Comparison, free: float) -> None:
     if (size := count * comparison.row_bytes) > free:
         raise NoRoomError(
             f"The {count:,} x {comparison.columns:,} result needs {format_bytes(size)} of "
-            f"memory, and only {format_bytes(int(max(free, 0)))} is free. {comparison.advice}"
+            f"memory, and only {spare_size(free)} is free. {comparison.advice}"
         )
 
 
@@ -184,16 +193,16 @@ def _plan(
     else:
         longest, entries = int(np.diff(rows.offsets).max()), len(rows.values)
     least, limit = held + longest * ENTRY_BYTES + row_bytes, comparison.limit
-    need = f"This job needs at least {format_bytes(math.ceil(least * 1.01))} of memory"
+    need = f"This job needs at least {needed_size(least)} of memory"
     need += f" for all of {others.name} and the longest row of {rows.name}"
     if least > limit:
         raise OverLimitError(
-            f"{need}, and the limit is {format_bytes(int(limit))}. Raise distgpu.memory-limit."
+            f"{need}, and the limit is {spare_size(limit)}. Raise distgpu.memory-limit."
         )
     is_small = held + entries * ENTRY_BYTES + count * row_bytes < SMALL_BYTES
     room = Room() if is_small else _room(rows, backend)
     if least > room.device:
-        raise NoRoomError(f"{need}, and only {format_bytes(int(max(room.device, 0)))} is free.")
+        raise NoRoomError(f"{need}, and only {spare_size(room.device)} is free.")
 
     result_row = comparison.row_bytes
     result = 0 if lazily else count * result_row

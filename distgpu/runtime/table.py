@@ -108,7 +108,7 @@ class Table:
 
     def peek(self, function: Callable[..., None], *args: Any) -> None:
         """Call `function(block, *args)` on each worker's first block."""
-        self.peers.fold(lambda: next(self.each(function, *args)), lambda *_: None)
+        self.peers.run(lambda: next(self.each(function, *args)))
 
     def map(self, function: RowFunction, model: Array) -> Columns:
         """Per-row results. The plan has room for one set: asking again for the last one is free."""

@@ -1,11 +1,24 @@
-"""The worker that a job runs on, if any, and how many threads it may use."""
+"""What a job's thread knows: its worker, if any, and its context variables."""
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from distgpu.backend.protocol import cpu_threads
+
+T = TypeVar("T")
+
+
+@contextmanager
+def assigned(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give a context variable a value for the length of a block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def current_worker() -> Any:
@@ -16,12 +29,7 @@ def current_worker() -> Any:
     return None
 
 
-@contextmanager
-def worker_threads() -> Iterator[None]:
+def worker_threads() -> AbstractContextManager[None]:
     """In a Dask task, let the CPU backend use all of the worker's threads."""
     worker = current_worker()
-    token = cpu_threads.set(worker and worker.state.nthreads)
-    try:
-        yield
-    finally:
-        cpu_threads.reset(token)
+    return assigned(cpu_threads, worker and worker.state.nthreads)

@@ -9,18 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.utils import format_bytes
 
-from distgpu.backend.arrays import to_host
+from distgpu.backend.arrays import placeholder, to_host
 from distgpu.backend.protocol import Array
 from distgpu.backend.select import get_backend
+from distgpu.runtime.alone import taking_turns
 from distgpu.runtime.columns import RowFunction
 from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import Home, Input, is_dask
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import map_rows_lazily
-from distgpu.runtime.memory import CHUNKS_A_LIMIT, NoRoomError, OverLimitError, chunk_rows
-from distgpu.runtime.results import Recipe, compute_chunk, preview_chunk, taking_turns
-from distgpu.runtime.room import gpu_room, host_room
-from distgpu.runtime.settings import backend_setting, memory_limit
+from distgpu.runtime.memory import (
+    CHUNKS_A_LIMIT,
+    NoRoomError,
+    OverLimitError,
+    chunk_rows,
+    spare_size,
+)
+from distgpu.runtime.results import Recipe, compute_chunk, preview_chunk
+from distgpu.runtime.room import free_room
+from distgpu.runtime.settings import JobSettings, memory_limit
 from distgpu.runtime.shelves import runs
 
 TILE_BYTES = 1 << 30
@@ -41,7 +48,7 @@ def require_tile_room(job: Job, others_name: str, lazily: bool) -> None:
         return
     rows = job.rows
     if is_dask(rows.data):  # its tasks are given arrays
-        rows = Input(rows.name, np.broadcast_to(np.zeros(1, rows.dtype), rows.shape), Home.HOST)
+        rows = Input(rows.name, placeholder(rows.shape, rows.dtype), Home.HOST)
     cause = (
         f"{others_name} is held {job.work.vectors:,} rows at a time, in "
         f"{format_bytes(job.work.model_bytes)} or more. Shorter parts of it would take less. "
@@ -58,10 +65,10 @@ def filled_matrix(tiling: Tiling) -> Array:
     job, others, against = tiling
     shape, dtype = (job.rows.shape[0], others.shape[0]), job.precision.dtype
     is_on_gpu, size = job.rows.home is Home.DEVICE, math.prod(shape) * dtype.itemsize
-    if size > (free := gpu_room() if is_on_gpu else host_room()):
+    if size > (free := free_room(is_on_gpu)):
         raise NoRoomError(
             f"The {shape[0]:,} x {shape[1]:,} matrix needs {format_bytes(size)} of memory, and "
-            f"only {format_bytes(int(max(free, 0)))} is free."
+            f"only {spare_size(free)} is free."
         )
     matrix = get_backend("gpu" if is_on_gpu else "cpu").xp.empty(shape, dtype)
     tile_bytes = min(TILE_BYTES, memory_limit() / CHUNKS_A_LIMIT, (free - size) / CHUNKS_A_LIMIT)
@@ -84,14 +91,14 @@ def lazy_matrix(tiling: Tiling) -> Any:
     from dask.layers import ArraySliceDep
 
     job, others, against = tiling
-    rows, others, limit = job.rows.on_host(), others.on_host(), memory_limit()
-    step = chunk_rows(rows.shape[1] * rows.dtype.itemsize, job.work, limit)
+    rows, others, settings = job.rows.on_host(), others.on_host(), JobSettings.current()
+    step = chunk_rows(rows.shape[1] * rows.dtype.itemsize, job.work, settings.limit)
     shape = rows.shape[0], others.shape[0]
     chunks = da.core.normalize_chunks((step, job.work.vectors), shape)
     (rows, held_rows), (others, held_others) = map(_split, (rows, others), chunks)
     bare = Tiling(job._replace(rows=rows), others, against)
     return da.blockwise(
-        partial(_tile, bare, backend_setting(), limit),
+        partial(_tile, bare, settings),
         "ij",
         *(ArraySliceDep(chunks), "ij"),
         *(held_rows, None if held_rows is None else "ik"),
@@ -118,13 +125,13 @@ def _split(side: Input, sizes: tuple[int, ...]) -> tuple[Input, Any]:
 
 
 def _tile(
-    tiling: Tiling, backend: str, limit: float, place: tuple[slice, slice], *given: Any
+    tiling: Tiling, settings: JobSettings, place: tuple[slice, slice], *given: Any
 ) -> np.ndarray:
     job, others, against = tiling
     rows, run = map(_part, (job.rows, others), place, given)
     with taking_turns():  # so that one run is held at a time
         function, model = against(run)
-        return compute_chunk(Recipe(job._replace(rows=rows), function, backend, limit), model)[0]
+        return compute_chunk(Recipe(job._replace(rows=rows), function, settings), model)[0]
 
 
 def _part(side: Input, own: slice, given: list[Array] | None) -> Input:

@@ -13,6 +13,7 @@ import dask.config
 from distributed import futures_of
 
 from distgpu.runtime.settings import worker_timeout
+from distgpu.runtime.wire import error_of
 
 TICK_SECONDS = 0.25
 EMPTY_TIMEOUTS = 5
@@ -103,7 +104,7 @@ class Watch:
         now = time.monotonic()
         self._pings = {worker: self._pings.get(worker, (now, None)) for worker in self.workers()}
         for worker, (sent, ping) in self._pings.items():
-            if ping is None or (ping.done() and not ping.cancelled() and not ping.exception()):
+            if ping is None or (ping.done() and not error_of(ping)):
                 if now - sent > self.timeout:
                     self._pings[worker] = now, self.tell(worker, "ping")
             elif now - sent > self.stall:
@@ -170,7 +171,7 @@ class Watch:
         for _ in range(math.ceil(self.timeout / TICK_SECONDS)):
             is_answered = wait([call], TICK_SECONDS).done
             self._require_client()
-            if is_answered and (call.cancelled() or call.exception()):
+            if is_answered and (error_of(call)):
                 raise self._lost("the connection closed")
             if is_answered:
                 return call.result()

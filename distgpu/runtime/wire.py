@@ -1,6 +1,7 @@
 """Values as Dask's connections carry them, with large arrays never copied into a pickle."""
 
 import pickle
+from concurrent.futures import CancelledError, Future
 from typing import Any
 
 import cloudpickle
@@ -37,3 +38,8 @@ def packed_bytes(frames: list[Any]) -> int:
 def _content(frame: Any) -> Any:
     # Within one process, Dask hands a message over as it is.
     return getattr(frame, "data", frame)
+
+
+def error_of(call: Future[Any]) -> BaseException | None:
+    """That of a call which has ended. `exception()` itself raises if the call was cancelled."""
+    return CancelledError() if call.cancelled() else call.exception()

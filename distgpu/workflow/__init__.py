@@ -34,7 +34,7 @@ def run(
     """
     # Imported here, so that the command line can catch an interrupt during the slow imports.
     from distgpu.workflow.execute import execute
-    from distgpu.workflow.steps import read_workflow
+    from distgpu.workflow.reading import read_workflow
 
     outcomes = execute(read_workflow(workflow, overrides or {}, scheduler), rerun=rerun)
     return {outcome.record.name: outcome.result for outcome in outcomes}

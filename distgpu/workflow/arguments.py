@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from distgpu.backend.arrays import placeholder
 from distgpu.formats.faiss_file import check_faiss_target
 from distgpu.formats.location import Location
 from distgpu.formats.parquet_folder import check_folder
@@ -117,12 +118,12 @@ def per_row_shapes(job: Job) -> Shapes:
 
 
 def promised(target: Location, names: Sequence[str], shapes: Shapes) -> Promise:
-    arrays = (np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in shapes)
+    arrays = (placeholder(shape, dtype) for shape, dtype in shapes)
     return Promise(target, dict(zip(names, arrays, strict=False)))
 
 
 def call_with(
-    method: Callable[..., Any], arguments: Mapping[str, Any], omit: Collection[str]
+    method: Callable[..., Any], arguments: Mapping[str, Any], omit: Collection[str] = ()
 ) -> Any:
     rest = {key: value for key, value in arguments.items() if key not in omit}
     return method(rest.pop("data"), **rest)

@@ -19,7 +19,7 @@ def remove_checkpoints(folders: Iterable[Location]) -> None:
     """A run that shares the output goes on: it has its snapshot in memory, and saves the next."""
     for folder in folders:
         try:
-            remove_results(folder.url, storage_options=folder.options)
+            remove_results(folder)
         except Exception as error:  # The results are saved, whatever happens here.
             warnings.warn(f"Could not remove the checkpoints in {folder}: {error}", stacklevel=1)
         if folder.is_local:

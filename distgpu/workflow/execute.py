@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from distgpu.formats.saved import noting_saves
 from distgpu.runtime import progress
 from distgpu.runtime.results import preview_chunk
-from distgpu.runtime.worker_software import installed_on_workers
+from distgpu.runtime.software import installed_on_workers
 from distgpu.workflow.checkpoints import remove_checkpoints
 from distgpu.workflow.checks import within
 from distgpu.workflow.inputs import Made, Results, opened

@@ -8,13 +8,11 @@ from distgpu.formats.location import Location
 from distgpu.formats.saved import SavedResult
 from distgpu.neighbors.results import Request
 from distgpu.runtime.job import Job
-from distgpu.runtime.results import save_arrays
+from distgpu.runtime.saving import save_arrays
 from distgpu.workflow.arguments import (
     ARRAY_DIMENSIONS,
-    Parameters,
     Shapes,
     call_with,
-    function_parameters,
     per_row_shapes,
     promised,
 )
@@ -38,10 +36,6 @@ class Compute(Operation):
         self.call, self.per_row, self.by_chunk = function, arrays, by_chunk
         self.rows_key = next(iter(self.parameters))
         self._job_for, self._shapes, self.row_numbers = job_for, shapes, row_numbers
-
-    @property
-    def parameters(self) -> Parameters:
-        return function_parameters(self.call)
 
     def promise(self, arguments: Arguments, target: Location) -> Promise:
         return promised(target, self.per_row, self._shapes(self._job_for(**arguments), arguments))
@@ -86,10 +80,6 @@ class Build(Operation):
         self.call, self.per_row, self.row_numbers = function, arrays, row_numbers
         self._request_for, self._figures = request_for, figures
 
-    @property
-    def parameters(self) -> Parameters:
-        return function_parameters(self.call)
-
     def promise(self, arguments: Arguments, target: Location) -> Promise:
         return promised(target, self.per_row, per_row_shapes(*self.jobs(arguments)))
 
@@ -98,7 +88,7 @@ class Build(Operation):
 
     def run(self, arguments: Arguments, target: Location, checkpoints: Location) -> Any:
         places = {"out": target.url, "storage_options": target.options, "checkpoint": checkpoints}
-        return call_with(self.call, {**arguments, **places}, omit=())
+        return call_with(self.call, {**arguments, **places})
 
     def figures(self, result: Any) -> dict[str, str]:
         return self._figures(result)

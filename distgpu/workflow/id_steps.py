@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from distgpu.formats.location import Location
-from distgpu.formats.saved import SavedResult, write_result
+from distgpu.formats.saved import SavedResult
 from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.saving import save_arrays
 from distgpu.workflow.arguments import Parameters, step_key
 from distgpu.workflow.checks import require_text, within
 from distgpu.workflow.inputs import EarlierArray, Input, Promise, Selection
@@ -44,8 +45,8 @@ class IdsOf(Operation):
         column = {arguments["column"]: arguments["data"].ids_of(rows)}
         rows.to_parquet(folder.url, storage_options=folder.options, **column)
         parameters = {"parquet": str(folder), "column": arguments["column"]}
-        with write_result(target.url, "ids_of", parameters, {}, storage_options=target.options):
-            return str(folder)
+        save_arrays(target, "ids_of", parameters, {})
+        return str(folder)
 
     def load(self, saved: SavedResult, quality: Quality) -> str:
         return saved.parameters["parquet"]

@@ -17,7 +17,7 @@ from distgpu.runtime import progress
 from distgpu.runtime.dataset import Dataset
 from distgpu.runtime.inputs import as_input
 from distgpu.runtime.job import Job
-from distgpu.runtime.results import save_arrays
+from distgpu.runtime.saving import save_arrays
 from distgpu.workflow.arguments import (
     MODEL_KEY,
     PARQUET_KEY,

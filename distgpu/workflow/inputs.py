@@ -9,6 +9,7 @@ import numpy as np
 from distgpu.formats.location import Location
 from distgpu.formats.saved import SavedResult
 from distgpu.runtime.dataset import Dataset
+from distgpu.runtime.saving import stored_rows
 
 
 class Promise(NamedTuple):
@@ -197,5 +198,5 @@ def _each(arguments: Mapping[str, Any], form: Callable[[Input], Any]) -> dict[st
 
 def saved_arrays(saved: SavedResult, names: Sequence[str]) -> Any:
     """One Dask array, or a tuple of several."""
-    arrays = tuple(Dataset(saved.source(name)).to_dask() for name in names)
+    arrays = tuple(stored_rows(saved, name) for name in names)
     return arrays if len(arrays) > 1 else arrays[0]

@@ -1,6 +1,5 @@
 """The jobs of the pairwise and knn steps, with the checks that their calls make."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,8 @@ from distgpu.distances.knn import knn_job
 from distgpu.distances.pairwise import matrix_job, sides
 from distgpu.runtime.inputs import as_input
 from distgpu.runtime.job import Job
+from distgpu.workflow.arguments import Shapes
+from distgpu.workflow.operation import Arguments
 
 
 def distances_job(data: Any, Y: Any, metric: str, p: float) -> Job:
@@ -26,7 +27,7 @@ def kernels_job(
     return matrix_job(rows, others, distance)
 
 
-def matrix_shapes(job: Job, arguments: Mapping[str, Any]) -> list[tuple[tuple[int, ...], np.dtype]]:
+def matrix_shapes(job: Job, arguments: Arguments) -> Shapes:
     return [((job.rows.shape[0], job.work.vectors + job.work.further_vectors), job.precision.dtype)]
 
 
@@ -34,8 +35,6 @@ def neighbours_job(queries: Any, data: Any, k: int, metric: str, p: float) -> Jo
     return knn_job(as_input(queries, "queries"), as_input(data, "data"), k, metric, p)[0]
 
 
-def neighbours_shapes(
-    job: Job, arguments: Mapping[str, Any]
-) -> list[tuple[tuple[int, ...], np.dtype]]:
+def neighbours_shapes(job: Job, arguments: Arguments) -> Shapes:
     shape = len(arguments["queries"]), arguments["k"]
     return [(shape, job.precision.dtype), (shape, np.dtype(np.int64))]

@@ -38,6 +38,10 @@ def one_line(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.splitlines()))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("es" if noun.endswith("s") else "s") * (count != 1)
+
+
 def paragraph(title: str, lines: Iterable[tuple[str, str]]) -> str:
     lines = list(lines)
     width = max([9, *(len(label) for label, _ in lines)])

@@ -8,7 +8,7 @@ from sklearn.base import is_classifier
 from distgpu.formats.location import Location
 from distgpu.formats.saved import SavedResult
 from distgpu.runtime.job import Job
-from distgpu.runtime.results import save_arrays
+from distgpu.runtime.saving import save_arrays
 from distgpu.workflow.arguments import (
     MODEL_KEY,
     Parameters,
@@ -38,15 +38,11 @@ class Fit(Operation):
         words: Mapping[str, Collection[str]] | None = None,
     ) -> None:
         self.call, self.per_row, self._others = estimator, per_row, others
-        self._own, self._figures, self._words = function_parameters(estimator), figures, words or {}
+        self._own, self._figures, self.words = function_parameters(estimator), figures, words or {}
 
     @property
     def parameters(self) -> Parameters:
         return method_parameters(self.call, "fit") | self._own
-
-    @property
-    def words(self) -> Mapping[str, Collection[str]]:
-        return self._words
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
         arguments = super().check(step, scope)

@@ -7,7 +7,7 @@ from distgpu.formats.location import Location
 from distgpu.formats.saved import SavedResult
 from distgpu.loading import from_saved
 from distgpu.runtime.job import Job
-from distgpu.workflow.arguments import PARQUET_KEY, Parameters, read_arguments
+from distgpu.workflow.arguments import PARQUET_KEY, Parameters, function_parameters, read_arguments
 from distgpu.workflow.inputs import Input, Promise
 from distgpu.workflow.scope import Scope
 
@@ -26,23 +26,20 @@ class Operation:
     """The one of those that has numbers of the rows of `data`."""
     aliases: Mapping[str, str] = {}
     """Other names for some of its keys."""
+    words: Mapping[str, Collection[str]] = {}
+    """For keys that take either an array or a word, the words."""
     call: Callable[..., Any]
     """The Python call or class whose docstring describes the step."""
 
     @property
     def parameters(self) -> Parameters:
         """By key, those that its methods get as `arguments`."""
-        raise NotImplementedError
+        return function_parameters(self.call)
 
     @property
     def keys(self) -> Parameters:
         """With `parquet`, which the run writes from the saved result."""
         return (self.parameters | PARQUET_KEY) if self.per_row else self.parameters
-
-    @property
-    def words(self) -> Mapping[str, Collection[str]]:
-        """For keys that take either an array or a word, the words."""
-        return {}
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
         """All the step's arguments, with an `Input` for each array or model."""

@@ -28,7 +28,7 @@ class Preview(NamedTuple):
 def task_place(plans: dict[str, tuple[str, Plan]]) -> str:
     """Where the tasks of a step that is computed by chunk would run."""
     ((worker, (device, _)),) = plans.items()
-    return f"{worker if worker == 'this process' else 'any worker'}, {device}"
+    return f"{worker if worker == jobs.HERE else 'any worker'}, {device}"
 
 
 def preview_workflow(workflow: Workflow) -> list[Preview]:

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from distgpu.runtime.job import Job, Tier
+from distgpu.runtime.jobs import HERE
 from distgpu.runtime.memory import Plan
 from distgpu.runtime.settings import memory_limit
-from distgpu.workflow.messages import paragraph
+from distgpu.workflow.messages import counted, paragraph
 from distgpu.workflow.preview import Preview, task_place
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
@@ -53,11 +54,8 @@ def _worker_lines(preview: Preview, job: Job) -> Iterator[tuple[str, str]]:
     for device, plan in preview.plans.values():
         groups[device, (plan.keeps_results, plan.tier, *map(bool, _tiers(plan)))].append(plan)
     for (device, _), plans in groups.items():
-        workers = f"{len(plans)} worker{'s' * (len(plans) > 1)}"
-        yield (
-            "device",
-            f"{'this process' if 'this process' in preview.plans else workers}, {device}",
-        )
+        workers = HERE if HERE in preview.plans else counted(len(plans), "worker")
+        yield "device", f"{workers}, {device}"
         yield from _group_lines(plans, is_repeated=job.work.rounds > 1)
 
 

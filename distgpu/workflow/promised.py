@@ -6,10 +6,11 @@ import numpy as np
 
 from distgpu.formats.location import Location
 from distgpu.formats.saved import ResultWriter
+from distgpu.formats.source import Wrapper
 from distgpu.formats.zarr_source import rows_of
 
 
-class PromisedRows:
+class PromisedRows(Wrapper):
     """A source of zeros that takes as much memory to read as the saved array will."""
 
     def __init__(self, result: Location, name: str, like: np.ndarray) -> None:
@@ -18,9 +19,7 @@ class PromisedRows:
         array = ResultWriter(scratch).create(name, like.shape, like.dtype)
         fs, root = scratch.filesystem()
         fs.rm(root, recursive=True)
-        rows = rows_of(array, result / name, fill_missing=False)
-        self.shape, self.dtype, self.overhead = rows.shape, rows.dtype, rows.overhead
-        self.pieces, self.locate, self.path = rows.pieces, rows.locate, rows.path
+        super().__init__(rows_of(array, result / name, fill_missing=False))
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         out[...] = 0

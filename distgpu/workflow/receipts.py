@@ -62,7 +62,7 @@ def write_receipt(step: Step, causes: str, finished: Finished) -> None:
 def _read(step: Step, causes: str) -> Finished | None:
     try:
         receipt = json.loads(read_start(step.receipt, MAX_BYTES) or "")
-        saved = read_result(step.target.url, storage_options=step.target.options)
+        saved = read_result(step.target)
         seal = _seal(step, causes, saved)
         if receipt["seal"] == seal and None not in seal:
             return Finished(saved, StepRecord(**receipt["record"]))

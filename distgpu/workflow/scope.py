@@ -78,7 +78,7 @@ class Scope:
             return self._earlier_graph(*reference)
         with suppress(ValueError, OSError):  # Opening it as rows says what is wrong.
             before = self._stamp(location := read_place(value, self.folder))
-            saved = read_result(location.url, storage_options=location.options)
+            saved = read_result(location)
             if saved.kind == Graph.saved_kind:
                 graph = Stored(Graph.from_saved(saved), str(location), [location], [before])
                 rows = replace(graph, stand_in=Dataset(saved.source("indices")))

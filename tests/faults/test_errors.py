@@ -13,7 +13,7 @@ from distgpu.backend.select import resolve_backend
 from distgpu.formats.saved import write_result
 from distgpu.runtime.dataset import RETRY_SECONDS
 from distgpu.runtime.keeper import MOST_SETBACKS
-from distgpu.runtime.results import write_arrays
+from distgpu.runtime.saving import write_arrays
 from distgpu.runtime.settings import backend_setting
 from tests.faults import traps
 from tests.faults.fleet import eventually

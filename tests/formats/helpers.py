@@ -6,12 +6,17 @@ import numpy as np
 import zarr
 from numpy.testing import assert_array_equal
 
+import distgpu
 from distgpu.formats.saved import read_result, write_result
 
 
 def rows(shape, dtype="float32", seed=0):
     """Values from 1 to 99, so that no chunk holds only the fill value."""
     return np.random.default_rng(seed).uniform(1, 100, shape).astype(dtype)
+
+
+def open_zarr(given, **options):
+    return distgpu.open(given, **options)._source
 
 
 def read(source, start=0, stop=None):

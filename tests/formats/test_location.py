@@ -7,8 +7,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from distgpu.formats.location import Location
 from distgpu.formats.saved import check_target, read_result
-from distgpu.formats.zarr_source import open_zarr
-from tests.formats.helpers import delete, read, rows
+from tests.formats.helpers import delete, open_zarr, read, rows
 
 URL = "memory://ann:hunter2@host/data"
 OPTIONS = {"headers": {"Authorization": "sesame"}}
@@ -58,6 +57,8 @@ def test_a_stores_errors_hold_no_credentials(monkeypatch, call):
     def refuse(*args, **kwargs):
         raise PermissionError(f"403 for {URL} with {OPTIONS}")
 
+    if call is open_zarr:
+        zarr.create_array(URL, data=rows((2, 2)))
     monkeypatch.setattr(MemoryFileSystem, "cat_file", refuse)
     with pytest.raises(PermissionError, match="403") as refused:
         call(URL, storage_options=OPTIONS)

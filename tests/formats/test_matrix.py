@@ -20,7 +20,7 @@ import distgpu
 from distgpu import pairwise_distances, pairwise_kernels
 from distgpu.formats.manifest import ROOT
 from distgpu.formats.saved import read_result, remove_result, write_result
-from distgpu.runtime.results import write_array
+from distgpu.runtime.saving import write_array
 from tests.formats.helpers import assert_holds_only, files, overwrite, rows, save
 
 X, Y = rows((50, 3)), rows((7, 3), seed=1)

@@ -7,7 +7,7 @@ import zarr
 from zarr.codecs import ShardingCodec
 
 from distgpu.formats.saved import read_result, write_result
-from distgpu.formats.zarr_source import open_zarr
+from tests.formats.helpers import open_zarr
 from tests.formats.test_zarr_source import DIRECT, LAYOUTS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed`")

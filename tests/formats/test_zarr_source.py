@@ -24,8 +24,9 @@ from zarr.codecs import (
     ZstdCodec,
 )
 
-from distgpu.formats.zarr_source import open_zarr
-from tests.formats.helpers import delete, files, overwrite, read, rows
+from distgpu.formats.location import Location
+from distgpu.formats.zarr_source import open_array
+from tests.formats.helpers import delete, files, open_zarr, overwrite, read, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed`")
 
@@ -232,7 +233,7 @@ def test_groups_list_their_arrays(folder):
     for source in [f"{folder}/clusters/labels", labels]:
         assert_array_equal(read(open_zarr(source)), np.arange(1, 9))
     with pytest.raises(ValueError, match=r"group.*clusters/labels, vectors"):
-        open_zarr(folder)
+        open_array(Location.of(folder))
 
 
 def test_paths_that_hold_no_array(folder):
@@ -241,7 +242,7 @@ def test_paths_that_hold_no_array(folder):
     overwrite(f"{folder}/notes/a.txt", b"text")
     for path in ["notes", "notes/a.txt"]:
         with pytest.raises(ValueError, match="not a Zarr array"):
-            open_zarr(f"{folder}/{path}")
+            open_array(Location.of(folder) / path)
     for metadata in [b"{", b"[]", b'{"zarr_format": 3, "node_type": "array"}']:
         overwrite(f"{folder}/broken/zarr.json", metadata)
         with pytest.raises(ValueError, match="broken is damaged"):

@@ -9,7 +9,7 @@ import yaml
 import zarr
 
 from distgpu.workflow.execute import execute
-from distgpu.workflow.steps import read_workflow
+from distgpu.workflow.reading import read_workflow
 
 SAMPLES = Path(__file__).parents[2] / "workflows"
 COMMAND = [sys.executable, "-m", "distgpu"]

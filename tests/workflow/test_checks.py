@@ -6,7 +6,7 @@ import pytest
 
 import distgpu
 from distgpu.runtime.local_cluster import ClusterChoice
-from distgpu.workflow.steps import read_workflow
+from distgpu.workflow.reading import read_workflow
 from tests.workflow.helpers import FIT, PREDICT, contents, write_array, write_workflow
 
 SECOND = FIT | {"name": "second"}

@@ -11,7 +11,7 @@ import distgpu
 from distgpu.workflow.execute import execute
 from distgpu.workflow.preview import preview_workflow
 from distgpu.workflow.preview_text import describe_previews
-from distgpu.workflow.steps import read_workflow
+from distgpu.workflow.reading import read_workflow
 from distgpu.workflow.summary import summarize
 from tests.oracles import assert_same_arrays
 from tests.workflow.helpers import FIT, PREDICT, contents, read_array, write_array, write_workflow

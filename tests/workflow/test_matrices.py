@@ -16,7 +16,7 @@ from distgpu.workflow.execute import execute
 from distgpu.workflow.operations import OPERATIONS
 from distgpu.workflow.preview import preview_workflow
 from distgpu.workflow.preview_text import describe_previews
-from distgpu.workflow.steps import read_workflow
+from distgpu.workflow.reading import read_workflow
 from distgpu.workflow.summary import summarize
 from tests.workflow.helpers import FIT, contents, read_array, write_array, write_workflow
 
@@ -99,8 +99,12 @@ def test_a_long_y_is_planned_and_computed_in_runs(tmp_path, rows, monkeypatch):
 def test_the_planned_task_is_the_one_that_runs(tmp_path, rows, monkeypatch):
     monkeypatch.setattr("distgpu.runtime.memory.CHUNK_BYTES", 256 * 600 * 4)
     file = write_workflow(tmp_path, DISTANCES | {"metric": "correlation"})
-    (preview,), run, alone = preview_workflow(read_workflow(file, {}, None)), [], results.run_alone
-    monkeypatch.setattr(results, "run_alone", lambda job, *a: run.append(job) or alone(job, *a))
+    (preview,), run, alone = (
+        preview_workflow(read_workflow(file, {}, None)),
+        [],
+        results.run_in_task,
+    )
+    monkeypatch.setattr(results, "run_in_task", lambda job, *a: run.append(job) or alone(job, *a))
     distgpu.run(file)
     assert sorted(job.rows.shape[0] for job in run) == [88, 256, 256]
     assert preview.plans["this process"][1].rows == 256

@@ -13,7 +13,7 @@ from distgpu.runtime import jobs
 from distgpu.runtime.memory import Demand, NoRoomError, Plan
 from distgpu.workflow.preview import preview_workflow
 from distgpu.workflow.preview_text import describe_previews
-from distgpu.workflow.steps import read_workflow
+from distgpu.workflow.reading import read_workflow
 from tests.workflow.helpers import FIT, PREDICT, contents, run_command, write_array, write_workflow
 
 LARGE = FIT | {"name": "large", "data": "wide.zarr", "n_clusters": 600, "max_iter": 1}

@@ -14,7 +14,7 @@ from distgpu.formats import saved
 from distgpu.runtime import progress
 from distgpu.workflow import checkpoints
 from distgpu.workflow.execute import execute
-from distgpu.workflow.steps import read_workflow
+from distgpu.workflow.reading import read_workflow
 from distgpu.workflow.summary import summarize
 from tests.faults.fleet import FORKS, spawn
 from tests.formats.conftest import bucket, s3_server  # noqa: F401

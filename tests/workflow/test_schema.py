@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from distgpu.cli import app
 from distgpu.workflow.document import read_document
 from distgpu.workflow.operations import OPERATIONS
-from distgpu.workflow.steps import read_workflow
+from distgpu.workflow.reading import read_workflow
 from tests.workflow.helpers import FIT, PREDICT, SAMPLES, write_array, write_workflow
 
 SEARCH = {"name": "found", "run": "search", "model": "index", "k": 3}

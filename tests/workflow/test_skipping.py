@@ -17,7 +17,7 @@ from distgpu.runtime.local_cluster import ClusterChoice
 from distgpu.workflow import execute, receipts
 from distgpu.workflow.preview import preview_workflow
 from distgpu.workflow.preview_text import describe_previews
-from distgpu.workflow.steps import read_workflow
+from distgpu.workflow.reading import read_workflow
 from tests.workflow.helpers import FIT, PREDICT, ran, read_array, write_array, write_workflow
 
 NEW = PREDICT | {"data": "new.zarr"}

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import distgpu
 from distgpu.workflow.preview import preview_workflow
-from distgpu.workflow.steps import read_workflow
+from distgpu.workflow.reading import read_workflow
 from tests.workflow.helpers import FIT, PREDICT, ran, read_record, write_array, write_workflow
 
 KEPT = {"path": "rows.zarr", "rows": "even.zarr"}

@@ -25,13 +25,14 @@ from distgpu.index.graph.space import prepared_bytes
 from distgpu.index.graph.walking import Walker
 from distgpu.runtime.block import Block
 from distgpu.runtime.dataset import Dataset
-from distgpu.runtime.fitted import Saving, storable_type
+from distgpu.runtime.fitted import storable_type
 from distgpu.runtime.inputs import BadRowError, Home, Input, as_input
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.jobs import checkpoint_for, run
 from distgpu.runtime.output import Path
 from distgpu.runtime.peers import Peers
 from distgpu.runtime.residence import backend_here, end_to_end, may_stay, scratch_room
+from distgpu.runtime.saving import Saving
 from distgpu.runtime.shelved_jobs import Output, run_shelved
 from distgpu.runtime.shelves import Shelf
 from distgpu.runtime.table import Table

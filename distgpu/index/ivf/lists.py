@@ -29,11 +29,11 @@ from distgpu.index.ivf.search import search
 from distgpu.index.ivf.sources import Source
 from distgpu.index.ivf.storing import entry_arrays, model_arrays, read_lists, values_of
 from distgpu.runtime.checkpoint import folder_beside
-from distgpu.runtime.fitted import Saving
 from distgpu.runtime.inputs import Home, Input
 from distgpu.runtime.jobs import checkpoint_for
 from distgpu.runtime.output import Path
 from distgpu.runtime.residence import backend_here, may_stay
+from distgpu.runtime.saving import Saving
 from distgpu.runtime.shelved_jobs import Output, run_shelved
 
 MOST_MEASURED_PROBES = 256

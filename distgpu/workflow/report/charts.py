@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from distgpu.workflow.messages import counted
 from distgpu.workflow.record import StepRecord
 from distgpu.workflow.report.axes import Axis
 
@@ -59,7 +60,6 @@ def _recall(quality: dict[str, Any]) -> Chart:
 
 def _sizes(sizes: dict[str, Any]) -> Chart:
     kind, count, noise = sizes["of"], sizes["count"], sizes["noise"]
-    plural = "es" if kind.endswith("s") else "s"
     if is_few := count <= MOST_BARS:
         names = list(map(str, sizes["labels"]))
         x = Axis(f"{kind}, largest first", 0.5, count + 0.5, sizes["ranks"], names=names)
@@ -67,7 +67,7 @@ def _sizes(sizes: dict[str, Any]) -> Chart:
         x = Axis.counting("rank by size", 1, count)
     return Chart(
         f"{kind.capitalize()} sizes",
-        f"{sizes['rows']:,} rows in {count:,} {kind}{plural * (count != 1)}"
+        f"{sizes['rows']:,} rows in {counted(count, kind)}"
         + f", and {noise:,} in none" * bool(noise),
         x,
         Axis.linear("rows", 0, max(sizes["sizes"][0], 1), least_step=1),
