@@ -14,7 +14,7 @@ from distgpu.hdbscan.bridges import Bridges
 from distgpu.hdbscan.reachability import Reachability
 from distgpu.neighbors.book import Book, Goal
 from distgpu.neighbors.build import Builder
-from distgpu.neighbors.listed import require_rows
+from distgpu.neighbors.graph_input import require_rows
 from distgpu.runtime.block import Block
 from distgpu.runtime.shelves import runs
 from distgpu.runtime.table import Table

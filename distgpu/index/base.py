@@ -41,7 +41,7 @@ class Index(BaseEstimator):
     n_rows_: int
     n_features_in_: int
     dtype_: np.dtype
-    """Of its distances, and that to which queries and later rows are rounded."""
+    """The type of its distances, to which queries are rounded."""
 
     _contents: Contents
     _fitted_parameters: dict[str, Any]
@@ -53,7 +53,7 @@ class Index(BaseEstimator):
         raise NotImplementedError
 
     def _trained(self, rows: Input, seed: int) -> Contents:
-        """With no rows in it yet."""
+        """Contents that are trained on these rows, and have none of them yet."""
         raise NotImplementedError
 
     def _restored(self, saved: "SavedResult") -> Contents:
@@ -71,7 +71,7 @@ class Index(BaseEstimator):
         return []
 
     def as_if_fitted(self, X: Any) -> Self:
-        """One that has no rows, but checks and plans as it would after `fit`."""
+        """An index that has no rows, but checks and plans as it would after `fit`."""
         index, rows = clone(self), as_input(X, "X")
         index.n_rows_, index.n_features_in_ = rows.shape
         index.dtype_ = precision_for(rows.dtype).dtype

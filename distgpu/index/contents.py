@@ -68,17 +68,17 @@ class Contents(Protocol):
 
     @property
     def most_probes(self) -> int:
-        """A larger `n_probes` finds the same."""
+        """The `n_probes` past which a search finds no more."""
 
     def added(
         self, rows: Input, ids: Input | None, checkpoint: Path, saving: Saving | None
     ) -> Self:
-        """With no ids, the rows' numbers stand for them. With `saving`, it is read from there."""
+        """New contents with these rows too. With `saving`, they are written and read there."""
 
     def searcher(self, options: SearchOptions) -> Callable[[Array], Found]:
-        """It takes batches of queries of its precision, on any device.
+        """A function that answers a batch of queries of this precision, on any device.
 
-        Those on the host are finite. For others it may raise `NonFiniteError`.
+        Queries on the host are known to be finite. For others it may raise `NonFiniteError`.
         """
 
     @property

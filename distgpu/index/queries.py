@@ -23,7 +23,7 @@ BATCH_BYTES, BATCHES_A_LIMIT = 1 << 30, 16
 
 
 def batch_length(contents: Contents, options: SearchOptions) -> int:
-    """A power of two, as the length of a stored chunk is."""
+    """How many queries to search at once: a power of two, as the length of a stored chunk is."""
     size = 2 * contents.width * contents.precision.dtype.itemsize
     found = min(options.k * options.refine, contents.n_rows)
     size += PAIR_BYTES * (found + min(options.n_probes, contents.most_probes))
@@ -32,7 +32,7 @@ def batch_length(contents: Contents, options: SearchOptions) -> int:
 
 
 def loaded(queries: Input, contents: Contents) -> Array:
-    """In the index's precision, and on the host also checked."""
+    """Queries in the index's precision. Those on the host are checked to be finite."""
     with np.errstate(over="ignore"):
         values = queries.in_memory().astype(contents.precision.dtype, order="C", copy=False)
     if not on_gpu(values):

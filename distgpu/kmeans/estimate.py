@@ -12,14 +12,14 @@ from distgpu.runtime.table import Table
 
 
 class Bytes(NamedTuple):
-    """Vectors, each as a count of its own unit."""
+    """Vectors in int8, each with a unit of its own."""
 
     steps: np.ndarray
     units: np.ndarray
 
     @classmethod
     def of(cls, backend: Backend, vectors: Array) -> "Bytes":
-        """This uses `vectors` up."""
+        """It overwrites `vectors`."""
         units = abs(vectors).max(axis=1, keepdims=True) / 127
         vectors /= backend.xp.where(units > 0, units, 1)
         steps = backend.xp.rint(vectors, out=vectors).astype(np.int8)
@@ -50,6 +50,7 @@ def estimate_means(table: Table, centres: Array, means: Array, masses: np.ndarra
 
 
 def joined(table: Table, parts: list[Bytes]) -> Array:
+    """The vectors of all these parts, end to end on the device."""
     backend, units = table.backend, np.concatenate([part.units for part in parts])
     steps = backend.xp.empty((len(units), table.width), np.int8)
     backend.settle()

@@ -120,6 +120,7 @@ def _run(table: Table, tally: Tally, options: Options, tolerance: float, number:
 
 
 def _round(table: Table, tally: Tally, centres: Array, balance: bool) -> tuple[Array, Change]:
+    """Move the centres to their means. If one has no rows, give it a far row, and do so again."""
     totals, scales = tally.at(centres), tally.scales
     # A split moves centres too far from their means for an estimate of those to help.
     means = tally.means.of(totals, centres, None if balance else tally.anticipate)

@@ -50,6 +50,7 @@ class Means:
         return means, masses.result()
 
     def change(self, totals: Totals) -> Totals:
+        """What these totals add to those that were last sent."""
         change, limits = totals - self._sent, np.iinfo(np.int32)
         self._sent += change
         if limits.min <= change.sums.min() and change.sums.max() <= limits.max:

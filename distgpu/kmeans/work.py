@@ -16,7 +16,7 @@ CLUSTER_BYTES = 256
 def fit_work(
     shape: tuple[int, ...], precision: Precision, n_clusters: int, init: object, rounds: int
 ) -> Work:
-    """For sums of as many limbs as most data needs."""
+    """A fit's size, if its sums have as many limbs as most data needs."""
     work = Work(n_clusters, label_types(precision), 0, rounds + 1)
     if isinstance(init, str):
         rows, size = seeding_size(shape[0], init, n_clusters)

@@ -39,6 +39,7 @@ class Audit(NamedTuple):
         return cls(rows, Neighbours.stacked(np, parts))
 
     def found(self, book: Book) -> Neighbours:
+        """What the lists now have for the sampled rows."""
         parts = []
         for part in in_parts(book, len(self.rows)):
             taken = book.shelves.take(self.rows[part], book.costs, book.entries)

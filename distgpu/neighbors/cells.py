@@ -63,7 +63,7 @@ def nearest_cells(book: Book, vectors: Array, centres: Array) -> Array:
 
 
 class Cells:
-    """Of `MOST_OVERLAP` centres or more."""
+    """Each row's nearest `MOST_OVERLAP` centres, of which there must be at least so many."""
 
     def __init__(self, book: Book, centres: Array) -> None:
         self._book, self._count = book, len(centres)
@@ -74,13 +74,13 @@ class Cells:
             self._nearest.write(own, nearest)
             counts += list(map(self._counted, nearest.T))
         self._sizes = book.table.peers.fold(lambda: counts, add).cumsum(axis=0)
-        """By overlap less 1, and by cell."""
+        """`_sizes[overlap - 1]` has the size of each cell."""
 
     def _counted(self, cells: Array) -> np.ndarray:
         return self._book.backend.count_labels(cells.flatten(), self._count)
 
     def pairs(self, overlap: int) -> float:
-        """That a search would score, which leaves out the copies of a row."""
+        """How many pairs a search of these cells would score. It skips the copies of a row."""
         repeats = np.bincount(self._repeats[:, :overlap].ravel(), minlength=self._count)
         copies = repeats * (self._book.table.n_rows / self._sampled)
         return float(np.square((self._sizes[overlap - 1] - copies).clip(0)).sum())
@@ -101,7 +101,7 @@ class Cells:
         return to_host(self._book.shelves.take(ids, self._nearest)[0])
 
     def membership(self, overlap: int, least: int = 0) -> Membership:
-        """A row whose cells all have fewer than `least` rows trades its last for the largest."""
+        """Sort the rows by cell. One whose cells all have under `least` rows joins the largest."""
         shelves, xp = self._book.shelves, self._book.backend.xp
         sizes = self._sizes[overlap - 1]
         is_ample = xp.asarray(sizes >= least)

@@ -48,12 +48,13 @@ def solve_some(book: Book, membership: Membership, position: int) -> int:
 
 
 def _longest_in_time(book: Book, edges: np.ndarray) -> float:
+    """The most positions that a worker can search in `TILE_SECONDS`."""
     pairs = TILE_SECONDS / rates_of(book.backend).pair(book.table.width)
     return max(pairs**0.5, pairs / np.diff(edges).max() * (len(edges) > 2))
 
 
 def _next_run(edges: np.ndarray, start: int, longest: int) -> range:
-    """Whole cells, or part of one."""
+    """At most `longest` positions: some whole cells, or part of one."""
     if start == edges[-1]:
         return range(start, start)
     cell = np.searchsorted(edges, start, side="right") - 1
@@ -64,6 +65,7 @@ def _next_run(edges: np.ndarray, start: int, longest: int) -> range:
 
 
 def _met_by(own: range, edges: np.ndarray, longest: int, book: Book) -> Iterator[range]:
+    """The members of the cells that these positions are in, in runs."""
     if own:
         start = int(edges[np.searchsorted(edges, own.start, side="right") - 1])
         stop = own.stop if book.goal.only_earlier else int(edges[np.searchsorted(edges, own.stop)])
@@ -83,6 +85,7 @@ def _take(book: Book, membership: Membership, places: range) -> _Side:
 def _search(
     book: Book, queries: _Side, others: _Side, edges: np.ndarray
 ) -> tuple[Array, Neighbours]:
+    """Each query's best among the others in its own cell, as `Book.offer` takes them."""
     xp, only_earlier = book.backend.xp, book.goal.only_earlier
     search = book.search(book.length + (not only_earlier))  # one more, since a row finds itself
     count = len(queries.ids) if others.places else 0

@@ -55,6 +55,7 @@ def descend(book: Book, homes: Shelf, number: int) -> None:
 
 
 def _sample(book: Book, own: range, forward: Shelf, reverse: Shelf, salt: np.uint64) -> None:
+    """Choose these rows' forward samples, mark those as old, and fill the reverse ones."""
     xp, entries = book.backend.xp, book.entries.read(own)
     rows = xp.arange(own.start, own.stop)[:, None]
     is_chosen = _choose(xp, entries, hashed(rows.astype(np.uint64), salt))
@@ -91,6 +92,7 @@ def _members(book: Book, forward: Array, reverse: Array) -> Array:
 
 
 def _join(book: Book, rows: range | Array, members: Array) -> None:
+    """Measure the promising pairs of each join, and offer them. `members` index `rows`."""
     backend, xp, metric = book.backend, book.backend.xp, book.metric
     values, costs, entries = book.shelves.take(rows, book.rows, book.costs, book.entries)
     ids = xp.arange(len(rows)) if isinstance(rows, range) else rows

@@ -43,6 +43,7 @@ class DuplicateFinder:
         return self._checked(state) if state.is_solved else self._search.solve_some(state)
 
     def _choose_cells(self, state: Progress) -> Progress:
+        """New cells, with the least overlap that brings enough of some known pairs together."""
         if not (fresh := self._search.with_new_centres(state)):
             return self._search.with_overlap(state, None)
         allowed = 1 - self._book.goal.recall

@@ -19,7 +19,7 @@ from distgpu.runtime.sparse_inputs import SparseInput, as_sparse_input, is_spars
 
 
 class Given(NamedTuple):
-    """Making one reads no rows."""
+    """`X` as it was given, and as checked rows or a graph. Making one reads no rows."""
 
     data: Any
     rows: Input | SparseInput
@@ -40,7 +40,7 @@ class Given(NamedTuple):
         return self.rows.shape[1] if self.graph else self.rows.shape[0] - 1
 
     def require_others(self, k: int, setting: str) -> None:
-        """`setting` is the user's, which calls for so many."""
+        """Refuse rows that cannot have k neighbours. `setting` is the parameter that asks for k."""
         if k >= (n_rows := self.rows.shape[0]):
             raise ValueError(
                 f"{setting} needs at least {k + 1} rows, and X has n_samples={n_rows}. Lower it."
@@ -69,7 +69,7 @@ class Given(NamedTuple):
         return Neighbours(graph.distances[:, :k], graph.indices[:, :k])
 
     def least_entries(self, count: int) -> Neighbours:
-        """Of each row of a square matrix of distances, on the host. Its own may be among them."""
+        """The lowest in each row of a square matrix, on the host, perhaps with the diagonal."""
         from sklearn.neighbors import NearestNeighbors
 
         rows = self.rows
@@ -95,7 +95,7 @@ class Given(NamedTuple):
 
 class FittedToGraph(Fitted):
     def _note_columns(self, given: Given) -> None:
-        """A graph has none, and those of an earlier fit no longer hold."""
+        """Note the width and the names of the columns. A graph has neither."""
         for name in "n_features_in_", "feature_names_in_":
             self.__dict__.pop(name, None)
         if not given.graph:

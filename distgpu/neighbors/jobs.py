@@ -59,6 +59,7 @@ def _length(goal: Goal) -> int:
 
 
 def _job(rows: Input, goal: Goal, length: int, results: tuple[np.dtype, ...]) -> Job:
+    """The memory of an exact search, and what cells and NN-descent add to it."""
     (count, width), precision = rows.shape, precision_for(rows.dtype)
     size, is_viewed = precision.dtype.itemsize, goal.distance.view is not View.AS_IS
     kept, searching = length * (size + 8), searching_bytes(width, size, length + 1)

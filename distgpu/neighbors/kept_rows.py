@@ -49,7 +49,7 @@ class KeepsRows(FittedToGraph):
 
 
 def _digest(data: Any) -> int | None:
-    """Of rows in memory. Those that need converting for it are taken a piece at a time."""
+    """A hash of rows in memory, or else None. Any that need converting go a piece at a time."""
     if data is None or (rows := as_input(data, "X")).home is Home.LAZY:
         return None
     backend, (count, width) = backend_holding(data), rows.shape

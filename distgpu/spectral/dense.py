@@ -24,7 +24,7 @@ Squares: TypeAlias = Callable[[range], Callable[[range], Array]]
 
 
 def kept_entries(n_rows: int) -> int:
-    """Of each row, in the sparse matrix that stands for a dense one."""
+    """How many entries a row keeps in the sparse matrix that stands for a dense one."""
     return min(n_rows - 1, max(LEAST_KEPT, KEPT_ENTRIES // n_rows))
 
 
@@ -33,7 +33,7 @@ def _sides(tiles: Tiles, rows: range) -> Iterator[range]:
 
 
 def radial_squares(tiles: Tiles, values: Array, gamma: float) -> Squares:
-    """In float64, and always from the earlier rows to the later, so that they are symmetric."""
+    """The rbf kernel in float64, always from earlier rows to later ones, to be symmetric."""
     backend, finish = tiles.backend, Finish(radial, gamma, 0.0, 0.0)
     # The embedding divides by a degree's root, and must stay within its type.
     least = float(np.finfo(tiles.table.precision.dtype).tiny)

@@ -28,7 +28,7 @@ class Options:
 
 
 class Spectrum(NamedTuple):
-    """On the host. The first vector is constant, and is counted."""
+    """What the solver found, on the host. It counts the first vector, which is constant."""
 
     eigenvalues: np.ndarray
     residuals: np.ndarray

@@ -29,7 +29,7 @@ def given_for(X: Any, affinity: str) -> Given:
 
 
 def source_for(given: Given, parameters: Mapping[str, Any], checkpoint: Path) -> Source:
-    """This builds the graph of nearest neighbours, if that is needed."""
+    """As `planned_source`, with the graph of nearest neighbours built if it is needed."""
     source, affinity = planned_source(given, parameters), parameters["affinity"]
     if not affinity.endswith("nearest_neighbors"):
         return source
@@ -41,7 +41,7 @@ def source_for(given: Given, parameters: Mapping[str, Any], checkpoint: Path) ->
 
 
 def planned_source(given: Given, parameters: Mapping[str, Any]) -> Source:
-    """Lists of neighbours are only shaped like the real ones."""
+    """A source for a memory plan: any lists of neighbours are only shaped like the real ones."""
     rows, affinity = given.rows, parameters["affinity"]
     if affinity == "precomputed":
         return sources.from_square(rows) if isinstance(rows, Input) else sources.from_sparse(rows)

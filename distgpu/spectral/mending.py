@@ -26,7 +26,7 @@ SETTLED = 2.0**-20
 def mend(
     tiles: Tiles, affinity: Affinity, vectors: Array, eigen: Eigen, masses: Array, highest: float
 ) -> np.ndarray:
-    """In place, for as long as cycles lower a vector's worst error. Returns the new residuals."""
+    """Mend `vectors` in place, while cycles lower their worst errors. Returns new residuals."""
     xp, values, residuals = tiles.backend.xp, to_host(eigen.values), to_host(eigen.residuals).copy()
     count, masses = int((values < HIGHEST_VALUE).sum()), masses[:, None]
     is_faint = masses < FAINT * highest

@@ -41,7 +41,7 @@ class _Level(NamedTuple):
 
 
 class Hierarchy:
-    """All the workers call it together."""
+    """A Laplacian and its coarser versions. All the workers call it together."""
 
     def __init__(self, matrix: Matrix, roots: Array, seed: int) -> None:
         self._levels: list[_Level] = []
@@ -79,7 +79,7 @@ def _entries(matrix: Matrix) -> int:
 
 
 def _diagonal(matrix: Matrix) -> Array:
-    """Rounding may take that of a whole component below 0."""
+    """As a column. Rounding may take the entry of a whole component below 0."""
     return matrix.weights[matrix.on_diagonal()][:, None].clip(0)
 
 
@@ -107,7 +107,7 @@ def _grouped(matrix: Matrix, seed: int) -> tuple[Spread, Array]:
 def _coarsened(
     matrix: Matrix, roots: Array, coarse: Spread, groups: Array
 ) -> tuple[_Level, Matrix, Array]:
-    """A group's mass is its rows' sum, so a vector of the roots stays one on every level."""
+    """This level, the next matrix, and the roots of its masses, which are the groups' sums."""
     rows, owners, own = matrix.rows, matrix.owners, matrix.rows.numbers()
     coarse_roots = Matrix(coarse, rows, groups, own, roots * roots).row_sums() ** 0.5
     shares = roots / coarse.look_up(groups, coarse_roots)

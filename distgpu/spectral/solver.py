@@ -30,7 +30,7 @@ ROUNDING = 2.0**-44
 """Of the Laplacian, whose norm is about 1."""
 SHIFT_STEP = 8
 HOST_WIDTH = 512
-"""A GPU is slower than its host at a smaller dense problem."""
+"""Up to this width, the host solves a round's dense problem faster than a GPU does."""
 
 
 class Eigen(NamedTuple):
@@ -52,7 +52,7 @@ def columns_for(n_known: int, wanted: int) -> Columns:
 
 
 class Solver:
-    """All the workers call it together."""
+    """LOBPCG on one Laplacian. All the workers call it together."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class Solver:
         return values, residuals, tiles.sum(advance) ** 0.5
 
     def _allowed(self, values: np.ndarray, beyond: float, mean: float) -> np.ndarray:
-        """A residual over the gap bounds the sine of a vector's angle to the wanted subspace."""
+        """The most that each residual may be. Over its gap, it bounds the vector's error."""
         # A wide kernel has all its eigenvalues so near their mean that any vector would pass.
         least_gaps = LEAST_GAP * np.minimum(values, mean - values[0])
         return np.maximum(self._tolerance * np.maximum(beyond - values, least_gaps), ROUNDING)

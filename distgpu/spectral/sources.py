@@ -25,11 +25,11 @@ KEPT_BYTES, SORTING_BYTES = 48, 80
 class Source(NamedTuple):
     rows: Input
     precision: Precision
-    """Of the embedding."""
+    """That of the embedding."""
     affinity: Callable[[Tiles, int], Affinity]
-    """Given the seed."""
+    """Makes the affinity on a worker, from its rows and the seed."""
     entries: float
-    """For each row, in the sparse matrix that it is or that stands for it."""
+    """How many a row has in the sparse matrix, or in the one that stands for a dense one."""
     identity: dict[str, Any]
     """What it depends on, beside its rows."""
     is_dense: bool = False
@@ -54,7 +54,7 @@ def from_square(rows: Input) -> Source:
 
 
 def from_sparse(matrix: SparseInput) -> Source:
-    """Its job's rows are only the lengths of the matrix's, which each worker is sent whole."""
+    """Each worker is sent the whole matrix. The job's rows are only its rows' lengths."""
     lengths = np.diff(matrix.offsets)[:, None].astype(float)
     rows = as_input(to_gpu(lengths) if on_gpu(matrix.values) else lengths, "X")
     entries, size = 2 * lengths.mean() + 1, matrix.columns.nbytes + matrix.values.nbytes

@@ -8,7 +8,7 @@ from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array
 from distgpu.backend.selection import Neighbours
-from distgpu.neighbors.listed import as_inputs, read_distances, require_rows
+from distgpu.neighbors.graph_input import as_inputs, read_distances, require_rows
 from distgpu.runtime.inputs import Home, Input, Origin
 from distgpu.runtime.job import Job, Shelving, Work
 from distgpu.runtime.progress import Advanced, report

@@ -9,7 +9,7 @@ from distgpu.backend.metrics import EUCLIDEAN
 from distgpu.backend.precision import precision_for
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.selection import Neighbours
-from distgpu.neighbors.listed import as_inputs, read_distances, require_rows
+from distgpu.neighbors.graph_input import as_inputs, read_distances, require_rows
 from distgpu.runtime.job import Job, Shelving, Work
 from distgpu.runtime.progress import Advanced, report
 from distgpu.runtime.shelves import RowResults, Shelf, runs

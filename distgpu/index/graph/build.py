@@ -102,7 +102,7 @@ def _link_upper(space: Space, levels: Shelf, seed: int) -> list[tuple[Subset, Sh
 
 
 def _store_upper(space: Space, layers: Layers, linked: list[tuple[Subset, Shelf]]) -> Summit:
-    """Long links also go on level 0, so that a wide beam can leave its cluster."""
+    """Write the upper levels. Some of their links go on level 0, to lead out of a cluster."""
     xp, long, folded = space.xp, space.degree // LONG_SHARE, layers.upper.array.shape[1]
     layers.upper.array[...] = -1
     layers.find_places(space.table)

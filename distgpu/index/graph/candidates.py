@@ -48,7 +48,7 @@ class Candidates:
             self._renumber()
 
     def batches(self) -> Iterator[Batch]:
-        """With room beside them for each row's links, both ways."""
+        """This worker's members and their candidates, leaving room for their links both ways."""
         book, entries = self.book, self.book.length + 2 * self._space.degree
         for own in book.shelves.batches(ENTRY_BYTES * entries):
             yield Batch(own, self.subset.numbers.read(own), book.read(own))
@@ -64,7 +64,7 @@ class Candidates:
             state = step(state)
 
     def _renumber(self) -> None:
-        """Members are in the order of their rows, so the lists stay sorted."""
+        """Turn members' numbers into rows. They rise together, so the lists stay sorted."""
         for own, _, (_, ids) in self.batches():
             (rows,) = self.book.shelves.take(ids.clip(0).ravel(), self.subset.numbers)
             entries = self._space.xp.where(ids < 0, EMPTY, 2 * rows.reshape(ids.shape))

@@ -142,7 +142,7 @@ class Network:
         return run(job, jobs.search_index, spec, to_host(queries), options)[0]
 
     def _here(self) -> tuple[Walker, Shelf | None] | None:
-        """On this process's device, where it then stays, unless it has to go on shelves."""
+        """The graph and its ids on this process's device, where they stay. None if they cannot."""
         home = self._input("vectors").home
         if not (backend := backend_here(home)):
             return None
@@ -213,7 +213,7 @@ def require_few_enough(n_rows: int) -> None:
 
 
 def _appended(old: Input, new: Input, dtype: np.dtype) -> Input:
-    """A new array, where the old one is. If either is lazy, nothing is read."""
+    """Both end to end, on the old one's device. If either is lazy, nothing is read."""
     if Home.LAZY in (old.home, new.home):
         return Input(new.name, end_to_end([old.data, new.data], dtype), Home.LAZY)
     backend = backend_holding(old.data)

@@ -15,7 +15,7 @@ from distgpu.runtime.chance import hashed
 from distgpu.runtime.shelves import Shelf
 
 HASHING_COPIES = 10
-"""Of a row, while it is hashed."""
+"""How many copies of a row hashing it takes."""
 ROW_BYTES = 128
 """What the other steps take for each row."""
 
@@ -62,7 +62,7 @@ class Copies:
         return self._xp.flatnonzero(~self.is_original(own)) + own.start
 
     def _hashes(self) -> Shelf:
-        """Of the rows as the metric sees them."""
+        """A hash of each row, as the metric sees it."""
         space, hashes = self._space, self._shelves.new((), np.uint64)
         row_bytes = space.table.width * space.table.precision.dtype.itemsize
         salts = np.random.default_rng(0).integers(1 << 63, size=row_bytes // 4, dtype=np.uint64)

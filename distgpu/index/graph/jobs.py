@@ -39,7 +39,7 @@ class Design(NamedTuple):
 
 
 class Spec(NamedTuple):
-    """A job's companions are the layers of its first `n_old` rows, if any, and then any ids."""
+    """The index as a job finds it. The companions are the old rows' layers, and then any ids."""
 
     design: Design
     n_old: int

@@ -47,7 +47,7 @@ class Layers(NamedTuple):
         return layers
 
     def find_places(self, table: Table) -> None:
-        """Together, once the levels are known."""
+        """Fill `places` from `levels`. All the workers call it together."""
         batches = list(filter(None, table.shelves.batches(CHOOSING_BYTES)))
         counts = table.peers.share(sum(int(self.levels.read(own).sum()) for own in batches))
         filled = sum(counts[: table.peers.rank])
@@ -61,7 +61,7 @@ class Layers(NamedTuple):
         return (first[:, None] + backend.xp.arange(FOLD)).ravel()
 
     def as_links(self, summit: Summit) -> Links:
-        """If one device has them all."""
+        """As a kernel reads them, if one device has them all."""
         return Links(self.links.array, unfolded(self.upper.array), self.places.array, *summit)
 
 

@@ -43,7 +43,7 @@ def promote(
 
 
 def _ranks(rows: Array, salt: np.uint32) -> Array:
-    """No two rows have the same."""
+    """A random rank for each row. No two rows have the same."""
     mixed = (rows.astype(np.uint32) + salt) * SPREAD
     return (mixed ^ mixed >> 15) * MIX
 
@@ -60,7 +60,7 @@ def _claims(space: Space, rows: Array, near: Neighbours, salt: np.uint32, n_old:
 
 
 def _threshold(subset: Subset, claims: Shelf, k: int) -> np.uint64:
-    """One that just k claims reach. It is found digit by digit from counts, so no claim travels."""
+    """A value that just k claims reach, found digit by digit from counts: no claim travels."""
     xp, found = subset.table.backend.xp, 0
 
     def counts(shift: int, lowest: int) -> np.ndarray:

@@ -34,7 +34,7 @@ def search_bytes(
 
 
 class Searcher:
-    """All the workers call it together, with the same queries, and get the same results."""
+    """One search. All the workers call it with the same queries, and get the same results."""
 
     def __init__(self, walker: Walker, ids: Shelf | None, options: SearchOptions) -> None:
         self._walker, self._ids, self._wish, self._xp = walker, ids, options, walker.backend.xp
@@ -55,7 +55,7 @@ class Searcher:
 
     @cached_together
     def _probes(self) -> int:
-        """With `allow`, enough for as many allowed rows as were asked for, or 0 for no walk."""
+        """The beam, widened to hold as many allowed rows. 0 if an exact search is better."""
         k, probes = self._wish.k, self._wish.n_probes
         if self._allow is None:
             return probes
@@ -105,7 +105,7 @@ class Searcher:
         return Neighbours(costs, xp.where(rows == NOBODY, -1, rows))
 
     def _allowed_rows(self) -> Iterator[Array]:
-        """This worker's, in runs."""
+        """This worker's allowed rows, in runs."""
         for own in runs(self._walker.rows.own, max(1, self._walker.room // ALLOWING_BYTES)):
             rows = self._xp.arange(own.start, own.stop)
             yield rows[is_among(self._xp, self._ids.read(own) if self._ids else rows, self._allow)]

@@ -15,7 +15,7 @@ from distgpu.runtime.shelves import Shelf
 from distgpu.runtime.table import Table
 
 ENTRY_BYTES = 96
-"""Of the whole room, what to count for each entry of a list that is pruned, sent or merged."""
+"""What `Shelves.batches` is to count for each entry that is pruned, sent or merged."""
 
 
 def prepared_bytes(backend: Backend, searching: Searching) -> int:
@@ -36,7 +36,7 @@ class _Group(NamedTuple):
 
 
 class Space:
-    """All the workers call it together. It takes a third of the room."""
+    """Measures and prunes lists of rows, in a third of the room. The workers call it together."""
 
     def __init__(self, table: Table, rows: Shelf, metric: Metric, degree: int) -> None:
         self.table, self.rows, self.metric, self.degree = table, rows, metric, degree

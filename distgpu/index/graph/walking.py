@@ -45,7 +45,7 @@ class Walker:
     room: int
 
     def batches(self, count: int, beam: int) -> Iterator[range]:
-        """Of so many queries, runs that can walk at once."""
+        """Cut `count` queries into runs that can walk at once."""
         shape = self.rows.array.shape[1], self.precision.dtype.itemsize
         each = walking_bytes(*shape, self.layers.links.array.shape[1], beam, bool(self.whole))
         return runs(range(count), max(1, self.room // each))

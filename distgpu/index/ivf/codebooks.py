@@ -102,7 +102,7 @@ def decoded(backend: Backend, coded: Coded) -> Array:
 
 
 def stretched_words(backend: Backend, residuals: Array, coded: Coded) -> np.ndarray:
-    """On the host, and scaled so that a typical residual keeps its length when it is coded.
+    """The words on the host, scaled so that a typical residual keeps its length when coded.
 
     Means are shorter than their rows, which makes all the rows of a near list look nearer.
     """

@@ -22,7 +22,7 @@ class Entries:
     rows: Any
     """The same object as `ids`, if no ids were given."""
     sizes: np.ndarray
-    """By run and list."""
+    """`sizes[run, list]` counts entries."""
     resident: dict[Backend, Any] = field(default_factory=dict)
     """What searches keep of them on this process's devices."""
 
@@ -37,7 +37,7 @@ class Entries:
 
     @classmethod
     def of(cls, arrays: Sequence[Any], sizes: np.ndarray) -> "Entries":
-        """From arrays in the order of `arrays`."""
+        """From the codes, the ids, and the rows if those differ from the ids."""
         return cls(arrays[0], arrays[1], arrays[-1], sizes)
 
     @cached_property
@@ -75,7 +75,7 @@ def total_sizes(parts: Sequence[Entries], n_labels: int) -> np.ndarray:
 
 
 def merged_runs(backend: Backend, parts: Sequence[Entries]) -> Entries:
-    """As one run on a device."""
+    """All the entries of these parts, as one run on a device."""
     xp, parts = backend.xp, [part.on(backend) for part in parts]
     sizes = np.concatenate([part.sizes for part in parts])
     if len(sizes) == 1:

@@ -24,7 +24,7 @@ ENTRY_COPIES = 4
 
 class Filled(NamedTuple):
     sizes: np.ndarray
-    """Of one run."""
+    """As in `Entries`, with one run."""
     digests: np.ndarray
 
 

@@ -113,7 +113,7 @@ class Lists:
         return replace(self, parts=read_lists(saving.write(*self.stored()))[1])
 
     def _compacted(self) -> "Lists":
-        """The last part joins the one before it once it is half as long."""
+        """Merge the last part with the one before it, once it is half as long as that."""
         parts = list(self.parts)
         while len(parts) > 1 and 2 * parts[-1].count >= parts[-2].count:
             last = parts[-2:]
@@ -142,7 +142,7 @@ class Lists:
         return found._replace(costs=backend.xp.where(is_blank, 1, found.costs))
 
     def _piece(self, part: Entries) -> Piece | None:
-        """On this process's device, where it then stays, unless it has to be streamed."""
+        """A part on this process's device, where it then stays. None if it is to be streamed."""
         if not (backend := backend_here(part.home)):
             return None
         if backend not in part.resident and part.count <= MOST_ENTRIES:

@@ -17,7 +17,7 @@ UNIT_COSINE = Metric("cosine of unit rows", factor=0.5)
 
 @dataclass(frozen=True, eq=False)
 class Quantizer:
-    """On the host. Centres and words are in the space that rows are scaled and rotated to."""
+    """A trained index, on the host. Centres and words are for rows once scaled and rotated."""
 
     metric: Metric
     centres: np.ndarray
@@ -51,7 +51,7 @@ class Quantizer:
         return sum(array.nbytes for array in self.arrays.values())
 
     def code_type(self, stored: np.dtype) -> np.dtype:
-        """That of one entry, for rows of some type."""
+        """The type of one entry's code, for rows that are stored in some type."""
         if self.words is not None:
             return np.dtype((np.uint8, (Codebooks(self.words, self.subspaces, 1).code_bytes,)))
         real = self.centres.dtype
@@ -60,7 +60,7 @@ class Quantizer:
         return np.dtype((kept, self.centres.shape[1:]))
 
     def on(self, backend: Backend) -> "Coder":
-        """It is copied to a device only once."""
+        """The same on a device, to which it is copied only once."""
         if backend not in self._coders:
             precision, books = self.precision, None
             if self.words is not None:
@@ -78,7 +78,7 @@ class Quantizer:
 
 class Probed(NamedTuple):
     queries: Array
-    """As the entries are, scaled and rotated."""
+    """Scaled and rotated, as the entries are."""
     lists: Array
 
     def take(self, rows: Array) -> "Probed":
@@ -95,7 +95,7 @@ class Coder(NamedTuple):
 
     @property
     def measure(self) -> Metric:
-        """Between a placed query and what an entry stands for."""
+        """The metric between a query, once scaled and rotated, and what an entry stands for."""
         return UNIT_COSINE if self.metric.unit_rows else self.metric
 
     def encode(self, values: Array, code_type: np.dtype) -> tuple[Array, Array]:
@@ -116,12 +116,14 @@ class Coder(NamedTuple):
         return labels, codes
 
     def probe(self, queries: Array, n_probes: int, room: int) -> Probed:
+        """Each query's nearest lists."""
         vectors, _ = self._placed(queries)
         centres, metric = self.decoder.centres, INNER_PRODUCT if self.metric.product else EUCLIDEAN
         search = Search(metric, min(n_probes, len(centres)), self.decoder.precision, room)
         return Probed(vectors, search.best(self.backend, vectors, centres).ids)
 
     def _placed(self, values: Array) -> tuple[Array, Array | None]:
+        """Rows as the centres are, scaled and rotated, and under cosine which are all zero."""
         backend, precision, is_blank = self.backend, self.decoder.precision, None
         if self.metric.unit_rows:
             rows = backend.prepare(values, self.metric, precision)
@@ -140,6 +142,7 @@ def rotated(backend: Backend, values: Array, rotation: Array) -> Array:
 
 
 def _packed(backend: Backend, codes: Array, books: Codebooks) -> Array:
+    """Codes of `books.bits` each, end to end with the low bits first, as Faiss keeps them."""
     if books.bits == 8:
         return codes
     # Eight codes fill a whole number of bytes. Their gaps are closed in pairs, fours and eights.

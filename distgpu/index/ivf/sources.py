@@ -25,7 +25,7 @@ class Source(NamedTuple):
     digests: np.ndarray
     whereabouts: tuple[Any, int] | None
     rows: Input | None = None
-    """While this process has them."""
+    """The rows themselves, while this process has them."""
 
     @classmethod
     def of(cls, rows: Input, digests: np.ndarray) -> "Source":
@@ -96,7 +96,7 @@ def require_spared(out: Location, places: Sequence[tuple[Any, int] | None]) -> N
 
 
 def opened(sources: Sequence[Source], given: Sequence[Input] | None, width: int) -> list[Source]:
-    """One input may stand for the rows of all the adds, end to end."""
+    """The sources with their rows: as recorded, as given for each, or cut from one input."""
     counts = [source.length for source in sources]
     if given is None:
         given = [source.opened() for source in sources]

@@ -49,7 +49,16 @@ class Design:
 def train(table: Table, design: Design) -> tuple[Quantizer | None, None]:
     """Only the first worker returns it."""
     spacing = min(SPLIT_EVERY, -(-design.max_iter // LEAST_SPLITS))
-    options = Options(design.n_lists, "random", 1, design.max_iter, 0.0, True, design.seed, spacing)
+    options = Options(
+        design.n_lists,
+        "random",
+        n_init=1,
+        max_iter=design.max_iter,
+        tol=0.0,
+        balanced=True,
+        seed=design.seed,
+        split_every=spacing,
+    )
     chosen = Sample(table.n_rows, design.residuals, design.seed).numbers(range(design.residuals))
     if design.groups == 1:
         fit, _ = fit_kmeans(table, options)
@@ -67,7 +76,7 @@ def train(table: Table, design: Design) -> tuple[Quantizer | None, None]:
 
 
 def _shrunk(table: Table, centres: np.ndarray, inertia: float) -> np.ndarray:
-    """Unit rows lie around a point inside the sphere, from which their residuals are shorter."""
+    """Under cosine, shorten the centres to the rows' means, which leaves shorter residuals."""
     if not table.metric.unit_rows:
         return centres
     return centres * float(max(1 - inertia / table.n_rows, LEAST_MEAN_COSINE))

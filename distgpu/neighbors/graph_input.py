@@ -9,7 +9,7 @@ from distgpu.runtime.table import Table
 
 
 def as_inputs(lists: Neighbours) -> tuple[Input, Input]:
-    """A job tells its inputs apart by their names."""
+    """The distances and the indices, under two names, since a job tells inputs apart by name."""
     return as_input(lists.costs, "X's graph"), as_input(lists.ids, "X's neighbours")
 
 
@@ -18,7 +18,7 @@ def read_distances(table: Table) -> Shelf:
 
 
 def require_rows(ids: Array) -> None:
-    """For the indices of a whole graph."""
+    """Refuse a whole graph's indices if one of them is no row."""
     if (is_bad := (ids < 0) | (ids >= len(ids))).any():
         row = int(is_bad.any(axis=1).argmax())
         raise ValueError(f"X's graph has a neighbour that is no row, in row {row:,}. Mend it.")
