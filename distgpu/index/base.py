@@ -79,7 +79,8 @@ class Index(BaseEstimator):
 
     def describe(self) -> dict[str, str]:
         """Lines for a summary."""
-        return {"rows": f"{self.n_rows_:,} of {self.n_features_in_:,} columns, by {self.metric}"}
+        metric = self._fitted().metric.name
+        return {"rows": f"{self.n_rows_:,} of {self.n_features_in_:,} columns, by {metric}"}
 
     def fit(
         self, X: Any, ids: Any = None, *, out: Path = None, storage_options: StorageOptions = None

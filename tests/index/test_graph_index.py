@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 
 import distgpu
 from benchmarks.benchdata import blobs
@@ -323,3 +324,10 @@ def test_bad_calls_are_refused(named, tmp_path):
         pytest.raises(ValueError, match="needs at least"),
     ):
         GraphIndex().fit(X)
+
+
+def test_a_summary_is_of_what_was_fitted():
+    with pytest.raises(NotFittedError):
+        GraphIndex().describe()
+    index = GraphIndex().fit(X[:20]).set_params(metric="cosine")
+    assert index.describe()["rows"].endswith("by euclidean")
