@@ -125,7 +125,7 @@ def _tree(kind: pa.DataType) -> Iterator[pa.DataType]:
 
 
 def _stored_bytes(kind: pa.DataType, layout: Layout) -> int:
-    """For a row of one column, with its offset or its share of the validity bits."""
+    """The bytes of one row of a column, with its offset or its share of the validity bits."""
     *_, leaf = _tree(kind)
     try:
         value_bits = leaf.bit_width + 1
@@ -137,7 +137,7 @@ def _stored_bytes(kind: pa.DataType, layout: Layout) -> int:
 
 
 def _list_length(reader: _Reader, schema: pa.Schema, layout: Layout, batches: list[Batch]) -> int:
-    """From the metadata, unless its counts show that some rows are null or ragged."""
+    """The lists' length: from the metadata, unless its counts show null or ragged rows."""
     field = schema.get_field_index(layout.names[0])
     values = 1 + sum(len(list(_tree(kind))) for kind in schema.types[:field])
     counts = {divmod(batch.lengths[values], batch.n_rows) for batch in batches if batch.n_rows}

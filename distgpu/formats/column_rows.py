@@ -13,7 +13,7 @@ from distgpu.formats.source import bad_row, pieces_at, row_bytes
 STEP_BYTES = 1 << 19
 """Rows are converted in steps that stay in the processor's cache."""
 _LEAST_STEP_VALUES = 4096
-"""Of each column, to pay for the calls that it takes."""
+"""The fewest values of each column in a step, to pay for the calls that it takes."""
 
 Batches = Generator[tuple[int, pa.RecordBatch], None, None]
 """Each with the number of its first row."""
@@ -40,7 +40,7 @@ class ColumnRows(FileRows):
 
     @property
     def _step_bytes(self) -> int:
-        """Of a step's rows, in the widest type that they may be stored in."""
+        """The size of a step's rows, in the widest type that they may be stored in."""
         size = max(row_bytes(self.shape, own) for own in (self.dtype, np.dtype(np.float64)))
         return min(self._step, self.shape[0]) * size
 
@@ -119,7 +119,7 @@ def fill(out: np.ndarray, batch: pa.RecordBatch, layout: Layout) -> None:
 
 
 def list_length(column: pa.Array) -> int:
-    """The most usual one, or 0 if there are only nulls and empty lists."""
+    """The most usual length of a column's lists, or 0 if there are only nulls and empty ones."""
     lengths = _plain(column).value_lengths().fill_null(0).to_numpy()
     lengths = lengths[lengths > 0]
     distinct, firsts, counts = np.unique(lengths, return_index=True, return_counts=True)

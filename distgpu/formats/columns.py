@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 def choose(
     schema: pa.Schema, request: Request, place: object, whole: Collection[str] | None = None
 ) -> tuple[Layout, Layout | None]:
-    """Those of the rows and of any ids. `whole` names the integers, where types do not."""
+    """The layouts of the rows and any ids. `whole` names the integer columns, if types do not."""
     table, ids = _Table(schema, place), None
     id_column = None if request.id_column is None else table.spelt(request.id_column)
     if id_column is not None:
@@ -61,7 +61,7 @@ class _Table:
         self._index = (schema.pandas_metadata or {}).get("index_columns", [])
 
     def spelt(self, name: str) -> str:
-        """As the table has it, if only its case differs."""
+        """A column's name as the table spells it, if only its case differs."""
         if name in self.types:
             return name
         alike = [own for own in self.types if own.casefold() == name.casefold()]

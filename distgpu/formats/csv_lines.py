@@ -18,7 +18,7 @@ _SUMMARY = re.compile(r"(Total|TOTAL|Grand [Tt]otal|Subtotal|Sum|SUM|Average|Mea
 
 
 class Span(NamedTuple):
-    """Whole rows. Each field counts from the start of the file, up to the end of these."""
+    """The end of a block of rows: the bytes, rows and lines of the file up to there."""
 
     offset: int
     rows: int
@@ -85,7 +85,7 @@ def survey(file: File, start: Span, newline: bytes, delimiter: str) -> list[Span
 
 
 def _used_length(tail: bytes, file: File, delimiter: str) -> int:
-    """Of a file's last bytes, up to the end of its last row."""
+    """How much of a file's last bytes comes before the end of its last row."""
     last = len(tail.rstrip(_FILLER))
     start = max(tail.rfind(newline, 0, last) for newline in b"\r\n") + 1
     label = next(filter(None, cells_of(tail[start:last].decode(errors="replace"), delimiter)), "")

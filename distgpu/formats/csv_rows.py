@@ -70,7 +70,7 @@ class CsvRows(ColumnRows):
         self.overhead += self._dialect.n_columns * (rows * _CELL_BYTES + _COLUMN_BYTES)
 
     def blocks(self) -> Iterator[pa.Array]:
-        """Of its first column."""
+        """Its first column, a block at a time."""
         return (batch.column(0) for _, batch in self._batches(0, self.shape[0]))
 
     def _batches(self, start: int, stop: int) -> Batches:
@@ -133,7 +133,7 @@ class CsvRows(ColumnRows):
         return np.dtype(np.float64) if self.dtype == np.float16 else self.dtype
 
     def _first_fault(self, text: bytes, first: int) -> ValueError | None:
-        """pyarrow names neither the row nor the column."""
+        """Find the row and the column of a fault, which pyarrow does not name."""
         newline, delimiter, decimal, n_columns = self._dialect
         mark = re.escape("." if self._layout.is_list else decimal)
         number = rf"[+-]?(([0-9]+{mark}?[0-9]*|{mark}[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)|"

@@ -36,7 +36,7 @@ class Dialect(NamedTuple):
 class Shape(NamedTuple):
     dialect: Dialect
     start: Span
-    """Of what comes before the first row of values."""
+    """Where the first row of values starts."""
     schema: pa.Schema
     whole: set[str]
     """The columns that have only whole numbers so far."""
@@ -104,7 +104,7 @@ def _head(file: File) -> tuple[bytes, bytes, list[tuple[int, str]]]:
 
 
 def _most_usual(values: list[int]) -> tuple[int, int]:
-    """With its count. Of two as usual, the larger, since a title has few cells."""
+    """The most usual value and its count. A tie goes to the larger, as a title has few cells."""
     return Counter(sorted(values, reverse=True)).most_common(1)[0]
 
 
@@ -137,7 +137,7 @@ def _names(header: list[str], below: list[str], width: int) -> list[str]:
 
 
 def _columns(rows: list[list[str]], width: int) -> list[list[str]]:
-    """The cells of each that are not empty."""
+    """For each column, its cells that are not empty."""
     columns = zip_longest(*rows, [""] * width)
     return [[cell for cell in own if cell] for own in islice(columns, width)]
 

@@ -51,7 +51,7 @@ def check_faiss_target(target: Location) -> None:
 
 
 def write_faiss(target: Location, build: Callable[[Workshop], Any]) -> None:
-    """Lists on disk get a new name each time, so an earlier index is whole until it is replaced."""
+    """Write an index. Lists on disk get a new name, so an earlier index is whole until replaced."""
     check_faiss_target(target)
     faiss, (fs, path) = import_faiss(), target.filesystem()
     folder, _, name = path.rpartition("/")
@@ -84,7 +84,7 @@ def _drafts_for(target: Location) -> Iterator[str]:
 
 
 def _lists_named_by(fs: Any, path: str) -> str | None:
-    """Those of the index at `path`. Others of its name belong to one that has been renamed."""
+    """The file of lists that the index at `path` names. Any others belong to a renamed index."""
     try:
         ending = fs.cat_file(path, start=max(0, fs.size(path) - ENDING_BYTES))
     except FileNotFoundError:

@@ -78,7 +78,7 @@ def _trained(faiss: Any, coarse: Coarse) -> Any:
 
 
 def _empty_lists(workshop: Workshop, sizes: np.ndarray, code_bytes: int, on_disk: bool) -> Any:
-    """Of their final sizes. Lists that grew would leave gaps, and be copied as they did."""
+    """Empty lists of their final sizes. Lists that grew would leave gaps, and be copied."""
     faiss = workshop.faiss
     if not on_disk:
         lists = faiss.ArrayInvertedLists(len(sizes), code_bytes)

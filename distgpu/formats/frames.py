@@ -13,7 +13,7 @@ _SAMPLE_ROWS = 256
 
 
 def layouts_of(frame: Any, request: Request, place: str) -> list[Layout]:
-    """Those of the rows and of any ids, in a DataFrame or a Series that is not empty."""
+    """The layouts of the rows and of any ids, in a DataFrame or a Series that is not empty."""
     batch = _batch(frame.head(_SAMPLE_ROWS), None, place)
     layout, ids = choose(batch.schema, request, place)
     if layout.row_shape is None:

@@ -60,7 +60,7 @@ class Entry(NamedTuple):
     size: int | None = None
 
     def format(self) -> str:
-        """By its name, or else by its first bytes."""
+        """Its format, told by its name or else by its first bytes."""
         if self.size is None:
             return "zarr"
         if name := _FORMATS.get(suffix_of(self.location)):
@@ -76,7 +76,7 @@ class Entry(NamedTuple):
 
 
 def place_of(path: str | os.PathLike[str], options: dict[str, Any] | None) -> Location:
-    """A link to a file keeps its own name, which tells its format."""
+    """As `Location.of`, but a link to a file keeps its own name, which tells its format."""
     location = Location.of(path, options)
     if location.is_local and Path(location.url).is_file():
         given = Path(os.fspath(path).removeprefix("file://")).expanduser()
@@ -93,7 +93,7 @@ def is_named_as_file(location: Location) -> bool:
 
 
 def entries_at(location: Location) -> list[Entry]:
-    """In the order of the numbers in their names."""
+    """The files and stores at a location, in the order of the numbers in their names."""
     with location.hiding_credentials():
         is_named = is_named_as_file(location)
         if not is_named and is_zarr(location):
@@ -190,7 +190,7 @@ def _inside(folder: Location, only: re.Pattern[str] | None = None) -> Found:
 
 
 def _require_no_aliases(paths: list[str]) -> None:
-    """Links to one file elsewhere are kept, since a cache stores equal parts only once."""
+    """Refuse a link to another of these files. Links to one file elsewhere are fine."""
     listed = set(paths)
     for path in paths:
         if (real := os.path.realpath(path)) != path and real in listed:
@@ -210,7 +210,7 @@ def _require_no_table(folder: Location, names: Iterable[str]) -> None:
 
 
 def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, int | None]]:
-    """It follows links, and goes into no Zarr store and no hidden folder."""
+    """Each file's name and size. It follows links, and enters no Zarr store or hidden folder."""
     entries = list(folder.iterdir())
     for path in [path for path in entries if path.name in _ZARR_METADATA] or entries:
         if _is_hidden(path.name):
@@ -251,7 +251,7 @@ def _matching(pattern: Location) -> Found:
 
 
 def _data_among(found: Found, given: Location) -> list[Entry]:
-    """Files of other kinds, such as a README, are passed over."""
+    """Keep the files of one data format, and pass over others such as a README."""
     kinds: dict[str, list[Entry]] = {}
     for location, size in found:
         name = _name(location)

@@ -65,7 +65,7 @@ def request_for(column: Any, id_column: Any, dtype: Any, missing_chunks: str) ->
 def open_rows(
     given: Any, request: Request, options: dict[str, Any] | None, on_workers: Mapper | None
 ) -> tuple[Opened, Summary, str | list[str] | None]:
-    """Also returns the path or paths that open them again, without credentials.
+    """The rows, a summary, and the paths that open them again, without credentials.
 
     Text must be read to count its rows, which for large files is left to any workers.
     """
@@ -105,7 +105,7 @@ def _warn_of_null_ids(parts: list[Opened]) -> None:
 
 
 def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """Side by side. The first error in their order is raised, and the rest are not begun."""
+    """`function` of each item, on threads. The earliest error is raised, and stops the rest."""
     if len(items) == 1:
         return [function(items[0])]
     with ThreadPoolExecutor(PARALLEL_OPENS, "distgpu-open") as pool:
@@ -168,7 +168,7 @@ def _unlike(first: Opened, other: Opened, how: str) -> ValueError:
 
 
 def _id_type(parts: list[Source]) -> np.dtype:
-    """One that holds every id exactly."""
+    """A type that holds every id exactly."""
     types = {part.dtype for part in parts}
     common = np.result_type(*types)
     return common if len(types) == 1 or common.kind in "iu" else TEXT

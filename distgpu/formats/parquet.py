@@ -72,7 +72,7 @@ class ParquetRows(ColumnRows):
 
 @lru_cache(MOST_READERS)
 def _footer(file: File) -> tuple[pq.FileMetaData, np.ndarray]:
-    """With its row groups' edges. It is kept, since it grows with the pieces that each need it."""
+    """The footer and its row groups' edges. Every piece needs them, and they grow with the file."""
     with _reader(file) as reader:
         return reader.metadata, np.cumsum([0, *(g.num_rows for g in _groups(reader.metadata))])
 
@@ -106,14 +106,14 @@ def _leaf(footer: pq.FileMetaData, name: str) -> int:
 
 
 def _null_count(footer: pq.FileMetaData, name: str) -> int:
-    """As far as its statistics tell."""
+    """How many nulls a column has, as far as its statistics tell."""
     leaf = _leaf(footer, name)
     statistics = (group.column(leaf).statistics for group in _groups(footer))
     return sum(own.null_count or 0 for own in statistics if own)
 
 
 def _list_length(reader: pq.ParquetFile, name: str) -> int:
-    """From the footer, unless its counts show that some rows are null or ragged."""
+    """The lists' length: from the footer, unless its counts show null or ragged rows."""
     leaf, groups = _leaf(reader.metadata, name), _groups(reader.metadata)
     counts = {divmod(g.column(leaf).num_values, g.num_rows) for g in groups if g.num_rows}
     length, rest = counts.pop()

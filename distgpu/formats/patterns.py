@@ -30,7 +30,7 @@ def could_match(pattern: Location, place: Location) -> bool:
 
 
 def would_change(target: Location, source: Location, file: Location | None = None) -> bool:
-    """`file` is like those that will be written there, for a pattern to be held against."""
+    """Whether writing `target` would change what `source` stands for. `file` is a typical file."""
     return overlap(target, source) or could_match(source, file or target)
 
 

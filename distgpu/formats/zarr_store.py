@@ -30,7 +30,7 @@ def open_store(location: Location, request: Request) -> Opened:
 
 
 def saved_result_at(location: Location) -> SavedResult | None:
-    """One that a model or a step saved. Converted rows do not count."""
+    """The result that a model or a step saved there, if any. Converted rows do not count."""
     with location.hiding_credentials():
         manifest = Manifest.read(location) if is_zarr(location) else None
     if manifest is None or manifest.kind == CONVERTED:

@@ -39,9 +39,9 @@ class Outcome(NamedTuple):
     function: RowFunction | None = None
     model: Array = None
     arrays: Sequence[Array] | None = None
-    """`function` of its rows and `model`, if that was kept."""
+    """The per-row results, `function(block, model)`, if the plan had room to keep them."""
     digests: dict[int, int] | None = None
-    """By chunk of results, that of the rows which it comes from."""
+    """For each chunk of results, the digest of the rows that it was made from."""
     chunk_rows: int = 0
 
 
@@ -66,7 +66,7 @@ def attempt(
 
 
 def _run_aside(job: Job, backend: Backend, room: int, algorithm: Algorithm, *args: Any) -> Any:
-    """The value of a job within another, whose plan has left it this room."""
+    """Run a job inside another, in the room that the outer plan has left, and return its value."""
     name = "cpu" if backend.xp is np else "gpu"
     with listening(None):
         return run_alone(job, name, math.inf, JobKeeper(job), algorithm, *args, ceiling=room).value

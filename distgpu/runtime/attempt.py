@@ -35,7 +35,10 @@ class _Poll(NamedTuple):
 
 
 class Attempt:
-    """Use it in a `with` block, which stops the tasks. No question exceeds `most_bytes`."""
+    """A task on each worker. Use it in a `with` block, which stops them.
+
+    `most_bytes` is the size of the largest message, which sets how long a reply may take.
+    """
 
     def __init__(self, watch: Watch, workers: list[str], most_bytes: float) -> None:
         self._watch, self._workers, self.name = watch, workers, f"distgpu-{uuid.uuid4().hex}"
@@ -82,7 +85,7 @@ class Attempt:
             )
 
     def questions(self, until: Future[Any] | None = None) -> Iterator[Question]:
-        """Each needs an `answer`, or its worker waits. Raises if a worker is lost."""
+        """Yield what the workers ask, and raise if one is lost. A worker waits for its `answer`."""
         while not (until and until.done()):
             for worker in self._workers:
                 if worker not in self._polls and worker not in self._ended:

@@ -65,7 +65,7 @@ class Batches(NamedTuple):
         return table.ask("part", rows, table.backend.xp is np)
 
     def hand_in(self, table: Table, finished: list[Batch], results: Sequence[Array]) -> None:
-        """The workers, which all have the last batch's results, take turns at this."""
+        """Store and deliver the last batch's results. The workers all have them, and take turns."""
 
         def in_turn() -> None:
             if len(finished) % table.peers.size != table.peers.rank:
@@ -121,7 +121,7 @@ class BatchedJob:
         return Recipe(self, JobSettings.current())
 
     def results_of(self, batch: Batch, runner: Callable[..., list[Batch]]) -> Sequence[Array]:
-        """From the checkpoint, or else computed again."""
+        """A batch's results, from the checkpoint or else computed again."""
         if self.checkpoint and (kept := self.checkpoint.read_results(batch)):
             return kept
         rows = range(batch.start, batch.stop)
@@ -135,7 +135,7 @@ class BatchedJob:
         return caller.arrays
 
     def as_arrays(self, finished: list[Batch], tasks: list[Any], *held: Any) -> tuple[Any, ...]:
-        """From a Dask task or a future for each batch. `held` lives as long as they do."""
+        """Dask arrays from a task or a future for each batch. They keep `held` alive."""
         sizes = tuple(batch.stop - batch.start for batch in finished)
         return from_tasks(tasks, sizes, self.results, held)
 
@@ -158,7 +158,7 @@ class BatchedJob:
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """A Dask task's way to a batch's results, with the settings of the client."""
+    """What a Dask task needs to compute a batch's results again."""
 
     whole: BatchedJob
     settings: JobSettings

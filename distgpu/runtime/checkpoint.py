@@ -90,7 +90,7 @@ class Checkpoint:
 
     @staticmethod
     def shelves_in(saved: SavedResult) -> dict[str, Dataset]:
-        """They stay in storage, for each worker to read its own rows."""
+        """A snapshot's shelves, left in storage so that each worker reads its own rows."""
         parts = ((name, *name.partition("_")) for name in saved.names)
         return {n: Dataset(saved.source(name)) for name, loop, _, n in parts if loop == SHELVES}
 
@@ -102,7 +102,7 @@ class Checkpoint:
         warnings.warn(f"Going on without a new checkpoint: {fault}", stacklevel=1)
 
     def read_results(self, origin: Sequence[int]) -> list[np.ndarray]:
-        """Those of some rows, or none. `origin` has their numbers, and digests of their inputs."""
+        """The kept results of some rows, if any. `origin` is their range and some digests."""
         arrays = self.read(origin).get("results", {})
         return [arrays[str(number)] for number in range(len(arrays))]
 
@@ -112,7 +112,7 @@ class Checkpoint:
     def remembering(
         self, function: RowFunction, share: float, block: Block, model: Array
     ) -> Sequence[Array]:
-        """`function(block, model)`, which is kept if that takes at most this share of its time."""
+        """`function(block, model)`, stored for next time if that takes at most `share` of it."""
         backend = block.backend
         digests = (backend.digest(values, 0) for values in (block.rows.values, model))
         origin = block.start, len(block), *digests
@@ -125,7 +125,7 @@ class Checkpoint:
         return arrays
 
     def _place(self, digest: Any) -> Location:
-        """Damage may leave files that no longer look like ours, and those are never replaced."""
+        """Where a snapshot goes. There are spares, as a damaged one may not be replaceable."""
         for number in range(PLACES):
             place = self._folder / _hash([self._job, digest, number])[:32]
             with suppress(ValueError):
@@ -136,9 +136,10 @@ class Checkpoint:
 
 @contextmanager
 def folder_beside(target: Location, suffix: str = "batches") -> Iterator[Location]:
-    """For the checkpoint of a job that has none, but whose results must wait somewhere.
+    """A temporary checkpoint folder, for a job whose results must wait somewhere to be saved.
 
-    It outlives a failure, so that the next run goes on from it. Mending a row would void it.
+    It outlives a failure, so that the next run resumes. After a bad row it is removed, since
+    the mended rows could not use it.
     """
     path, joint, outer = target.parts
     folder = Location(f"{path}.{suffix}{joint}{outer}", target.options)

@@ -19,7 +19,7 @@ RowFunction: TypeAlias = Callable[[Block, Array], Sequence[Array]]
 
 
 class Columns:
-    """Kept if the plan has room for them, and otherwise computed again whenever they are read."""
+    """Per-row results. If the plan has no room to keep them, each read computes them again."""
 
     def __init__(self, shard: Shard, peers: Peers, function: RowFunction, model: Array) -> None:
         self._shard, self._peers, self.function, self.model = shard, peers, function, model

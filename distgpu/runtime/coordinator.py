@@ -47,13 +47,16 @@ class _RegroupError(Exception):
 def run_on_cluster(
     client: Client, job: Job, keeper: JobKeeper, algorithm: Algorithm, args: tuple[Any, ...]
 ) -> tuple[Any, tuple[Any, ...]] | None:
-    """The job's value and per-row results, or None if its rows had better stay here."""
+    """The job's value and per-row results, or None if it is quicker in the calling process."""
     with coordinating(client, job) as coordinator:
         return coordinator.run(keeper, (algorithm, *args))
 
 
 def map_on_cluster(client: Client, job: Job, function: RowFunction, model: Any) -> tuple[Any, ...]:
-    """One pass has no snapshots, so a long one is made in legs, whose results Dask then holds."""
+    """`function` of all the rows. A pass has no snapshots, so a long one is cut into legs.
+
+    Dask holds each leg's results, and so a lost worker costs only the present leg.
+    """
     with coordinating(client, job) as coordinator:
         whole, legs, start = coordinator.job, [], 0
         while start < (n_rows := whole.rows.shape[0]):

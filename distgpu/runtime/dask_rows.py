@@ -24,7 +24,7 @@ from distgpu.runtime.room import host_room
 from distgpu.runtime.settings import backend_setting, memory_limit
 
 MOST_SHARERS = 4
-"""A task that more bands than this need would be computed too many times."""
+"""If more bands than this need one task, the cluster computes the array instead of each reader."""
 
 fetch: ContextVar[Callable[[Any], Any]] = ContextVar("fetch")
 """Brings a chunk that the cluster holds, by its key."""
@@ -128,7 +128,7 @@ def as_source(given: Input, client: Any) -> tuple[Input, Any]:
 
 
 def lone_source(array: Any, name: str) -> Source | None:
-    """One that needs no cluster, if the array's chunks do not depend on one another."""
+    """A source that needs no cluster, or None if the array's chunks depend on one another."""
     return None if (bands := _separate_bands(array)) is None else _source_of(array, name, bands)
 
 
@@ -138,7 +138,7 @@ def _source_of(array: Any, name: str, bands: list[_Band]) -> _Bands:
 
 
 def _largest_chunk(array: Any) -> int:
-    """Of any step in its graph. A worker may compute one, or read one back from disk for a peer."""
+    """The bytes of the largest chunk anywhere in its graph, which a worker may have to hold."""
     steps = (layer.collection_annotations or {} for layer in array.dask.layers.values())
     sizes = (math.prod(s["chunksize"]) * s["dtype"].itemsize for s in steps if "chunksize" in s)
     return max((int(size) for size in sizes if not math.isnan(size)), default=0)
@@ -183,7 +183,7 @@ def _separate_bands(array: Any) -> list[_Band] | None:
 
 
 def _computed(given: Input) -> Any:
-    """Dask's threads keep what they compute in this process."""
+    """Compute a whole array in this process, or refuse if it does not fit."""
     from distributed import futures_of
 
     limit = memory_limit() if resolve_backend(backend_setting()) == "cpu" else math.inf

@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
     piece_rows: int
     overhead: int = 0
-    """Bytes beside a piece's own. With any, a part of a piece costs as much as all of it."""
+    """The bytes needed beside the piece. If there are any, a part costs as much as the whole."""
     margin: int = 0
     """Further bytes that it may take. They are left free if possible."""
 
@@ -42,14 +42,14 @@ class Keys(NamedTuple):
     name: str = "row"
     are_ids: bool = False
     folders: frozenset[str] = frozenset()
-    """Those of `Opened`, which follow the rows as their ids do."""
+    """Where writing Parquet would change the rows. A selection keeps these, as it does its ids."""
 
 
 class Dataset:
     """Lazy rows in storage, made by `distgpu.open`. Any selection of them is another Dataset."""
 
     summary: Summary | None = None
-    """Of the files, if `open` itself returned it."""
+    """The formats, count and columns of its files. A selection has none."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Dataset:
 
     @property
     def ids(self) -> "Dataset | None":
-        """Those of its rows, if it has any. Strings have the type `object`."""
+        """Its rows' ids, if it has any. Strings have the type `object`."""
         return self.identity()[1] if self._keys.are_ids else None
 
     def identity(self) -> tuple[str, "Dataset"]:
@@ -105,7 +105,7 @@ class Dataset:
         return self._keys.name, Dataset(self._keys.source, self._rows)
 
     def beside(self, source: Source) -> "Dataset":
-        """Other values for the same rows, with their ids. It is not for a slice."""
+        """A Dataset of other values with the same ids. This one must not be a slice."""
         assert self._rows == range(source.shape[0])
         return Dataset(source, None, self._keys)
 
@@ -176,7 +176,7 @@ class Dataset:
         backend.fill(out, pieces, lambda *piece: context.copy().run(self._read, *piece), readers)
 
     def _read(self, start: int, stop: int, out: np.ndarray) -> None:
-        """A network or a shared file system may fail for a moment."""
+        """Read with retries, since a network or a shared file system may fail for a moment."""
         for pause in (*RETRY_SECONDS, None):
             pulse.get()()
             try:
@@ -193,10 +193,10 @@ class Dataset:
                 time.sleep(pause)
 
     def runs(self, most_bytes: int = LAZY_CHUNK_BYTES, each_row: int = 0) -> list[range]:
-        """Whole pieces for each task, since a part may cost as much. Only huge ones are cut.
+        """Cut the rows into runs of about `most_bytes`, one for each task.
 
-        `each_row` counts what a task holds beside these rows too. The more that is, the less it
-        matters to read a piece again.
+        Runs are made of whole pieces, since a part may cost as much to read. Only huge ones are
+        cut. `each_row` is all that a task holds for a row: the larger it is, the sooner they are.
         """
         own = row_bytes(self.shape, self.dtype)
         most = max(1, most_bytes // (each_row := each_row or own))
@@ -215,7 +215,7 @@ class Dataset:
         return self.in_chunks([range(*own) for own in even_pieces(0, len(self), chunk_rows)])
 
     def in_chunks(self, runs: Sequence[range]) -> Any:
-        """Each task carries only its own part of the source."""
+        """A Dask array with a chunk for each run. Each task carries only its part of the source."""
         from distgpu.runtime.computing import from_calls
 
         runs = runs or [range(0)]

@@ -48,6 +48,8 @@ async def describe_worker(
 
 
 class Desk:
+    """One for each worker. It tracks the running members, and the memory promised to them."""
+
     def __init__(self, worker: Worker) -> None:
         self.worker, self.loop = worker, asyncio.get_running_loop()
         self._members: dict[str, Member] = {}

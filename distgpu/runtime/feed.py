@@ -72,7 +72,7 @@ class Stream(Feed):
         return self._backend.xp.empty((count, *self._data.shape[1:]), self._dtype)
 
     def fill(self, buffer: Array, rows: range) -> Array:
-        """May be called from another thread, once the buffer has settled."""
+        """Read rows into the start of a buffer. Any thread may, once the device is done with it."""
         out = buffer[: len(rows)]
         if self._is_locked:
             self._backend.upload(out, self._data[rows.start : rows.stop])

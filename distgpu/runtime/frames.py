@@ -18,7 +18,7 @@ def as_array(frame: Any, name: str) -> Any:
 
 
 def open_frame(frame: Any, request: Request) -> Dataset:
-    """A Dataset is read by any task on its own, so each partition must be computed on its own."""
+    """A dataframe as a Dataset. Any task may read it, so no partition may depend on another."""
     name = "the dataframe"
     rows, *ids = (lone_source(array, name) for array in _as_arrays(frame, request, name))
     if rows is None:

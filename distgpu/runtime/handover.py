@@ -19,7 +19,10 @@ _offered: dict[str, Any] = {}
 
 
 class Handover:
-    """The job's caller. `recipe.results_of(part)` computes a part again. Close it afterwards."""
+    """Answers a job's `offer`s in the client. Close it afterwards.
+
+    `recipe.results_of(part)` must compute a part again, if Dask loses it.
+    """
 
     def __init__(self, watch: Watch, recipe: Any) -> None:
         self._watch = watch
@@ -29,7 +32,7 @@ class Handover:
             self._recipe = watch.client.submit(copy, recipe, pure=False)
 
     def pick_up(self, part: Any, key: str, worker: str) -> None:
-        """The pin is strict, or an idle worker would steal the task."""
+        """Submit the task that takes an offer. It is pinned, or an idle worker would steal it."""
         task, client = partial(_results, key, part), self._watch.client
         self.futures[part] = client.submit(
             task, self._recipe, key=key, workers=[worker], priority=1
@@ -42,7 +45,7 @@ class Handover:
         return self.futures.get(part) or (partial(_results, "", part), self._recipe)
 
     def close(self) -> None:
-        """An error's traceback may be kept, and must not keep these."""
+        """Drop the futures, which an error's traceback would otherwise keep."""
         self.futures.clear()
         self._recipe = None
 

@@ -61,7 +61,7 @@ class Origin(NamedTuple):
 
 
 class _Naming(NamedTuple):
-    """A class, since a small call would notice the cost of a generator's context."""
+    """The context of `Origin.naming`. A small call would notice the cost of `contextmanager`."""
 
     origin: Origin
     backend: Backend
@@ -100,7 +100,7 @@ class Input(NamedTuple):
 
     @property
     def can_lock(self) -> bool:
-        """Whether they can be pinned where they lie. That would read all of a mapped file."""
+        """Whether the rows can be pinned in place. Pinning a mapped file would read it all."""
         if self.home is not Home.HOST or not self.is_ready:
             return False
         owner = self.data
@@ -144,9 +144,9 @@ class Input(NamedTuple):
         return np.asarray(self.data) if self.home is Home.LAZY else self.data
 
     def for_pickle(self) -> Any:
-        """On the host, since a pickle may outlive a cluster or a file. One for a task does not.
+        """The rows as a NumPy array, since a pickle may outlive a cluster or a file.
 
-        Dask pickles those under locks that it would need to compute them, so they stay lazy.
+        When Dask itself pickles them they stay lazy, as it holds locks that computing would need.
         """
         if self.home is Home.LAZY and current_client() and _is_called_by_dask():
             return self.data

@@ -32,7 +32,7 @@ class Shelving(NamedTuple):
     sent_bytes: int = 0
     """About what passes between workers for each row, if there are several."""
     keeps_rows: bool = True
-    """If not, it meets its model as it reads them, and shelves only what it makes of them."""
+    """Whether the rows go on shelves. If not, only what it computes while reading them does."""
     stays: bool = False
     """Whether all that it keeps must be on the device. Then only more workers make room."""
     row_step: int = 1
@@ -54,7 +54,7 @@ class Work(NamedTuple):
     rounds: int = 1
     method: str = "auto"
     shared_bytes: int = 0
-    """What it holds as well, on a device and again on its host, if it has peers."""
+    """What it holds only if there are several workers, once on a device and once on its host."""
     sample_rows: int = 0
     """How many rows it gathers on one device to search them, before there is a model."""
     sample_bytes: int = 0
@@ -69,7 +69,7 @@ class Work(NamedTuple):
     """What it holds on its host alone, such as the buffers that read another input."""
     shelving: Shelving | None = None
     further_vectors: int = 0
-    """If it is the work of a matrix's first run of columns, how many columns come after."""
+    """For a matrix computed in runs of `vectors` columns, the columns after the first run."""
 
     @property
     def result_bytes(self) -> int:

@@ -78,7 +78,7 @@ def map_rows(job: Job, function: RowFunction, model: Array) -> tuple[Any, ...]:
 
 
 def _map_at_once(job: Job, function: RowFunction, model: Array) -> tuple[Any, ...] | None:
-    """A small job on a GPU's own rows takes so little time that a table would add much of it."""
+    """Compute a small job on a GPU's own rows as one block, or return None. It skips the table."""
     rows = job.rows
     if rows.home is not Home.DEVICE or backend_setting() == "cpu" or progress.listener.get():
         return None
@@ -95,7 +95,7 @@ def _map_at_once(job: Job, function: RowFunction, model: Array) -> tuple[Any, ..
 def map_rows_lazily(
     job: Job, function: RowFunction, model: Array, always: bool = False
 ) -> tuple[Any, ...]:
-    """The same for results larger than the rows: lazy for lazy rows, or `always`."""
+    """As `map_rows`, for results larger than the rows: lazy if the rows are, or `always`."""
     if job.rows.home is not Home.LAZY and not always:
         if results := _map_at_once(job, function, model):
             return results

@@ -53,7 +53,7 @@ class StoppedError(BaseException):
 
 
 def serve(name: str) -> None:
-    """The task. Whatever happens is told to the client, which decides what comes next."""
+    """The Dask task of one worker. It tells the client how it ended, even after an error."""
     worker = get_worker()
     member = Member(worker.extensions["distgpu"], name, worker.get_current_task())
     # It waits for its peers, so it must not take the slot that another job's member needs.
@@ -71,7 +71,7 @@ def serve(name: str) -> None:
 
 
 class Member:
-    """To an algorithm, it is the post between workers and the keeper of snapshots."""
+    """A worker in one attempt. It carries the algorithm's messages to its peers and the client."""
 
     is_in_process = False
 
@@ -211,7 +211,7 @@ class Member:
         return unpack(frames)
 
     def _pulse(self) -> None:
-        """Dask cannot interrupt a task, but it marks one whose client has let go or is gone."""
+        """Show a sign of life, and stop if the job has ended. Dask cannot interrupt a task."""
         self._last_pulse = time.monotonic()
         task = self._worker.state.tasks.get(self._task)
         is_wanted = task is not None and task.state in ("executing", "long-running")

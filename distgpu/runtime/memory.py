@@ -53,7 +53,7 @@ class Demand(NamedTuple):
     work: Work
     home: Home
     copied_bytes: int
-    """For each row, what loading it takes."""
+    """The bytes that loading one row takes."""
     is_ready: bool
     """Whether the rows are an array that a backend on its device can use as it is."""
     can_lock: bool
@@ -114,7 +114,7 @@ class Plan(NamedTuple):
     chunk_rows: int
     """The length of a chunk of lazy results."""
     keeps_results: bool
-    """If not, per-row results are computed again whenever they are read."""
+    """Whether per-row results are kept. If not, each read computes them again."""
     device_bytes: int
     """The peak that `distgpu.memory-limit` bounds: all but in-memory input and what it returns."""
     host_bytes: int
@@ -190,7 +190,7 @@ def make_plan(
 def _shelved_plan(
     demand: Demand, shelving: Shelving, device: Device, n_rows: int, limit: float, ceiling: float
 ) -> Plan:
-    """The rows are streamed once, onto shelves. The work then has the memory that this took."""
+    """The plan of a job with shelves. It streams its rows once, and then works in that memory."""
     work, room, on_gpu = demand.work, device.room, device.backend == "gpu"
     copies = max(work.row_copies, 1)  # even checking them takes memory
     met = (1, (), 0) if shelving.keeps_rows else (work.vectors, (), work.model_bytes)
@@ -264,7 +264,7 @@ def _shelved_plan(
 def _shelf_bytes(
     demand: Demand, shelving: Shelving, n_rows: int, on_gpu: bool, tier: Tier
 ) -> tuple[int, bool]:
-    """Their size, and whether that leaves out the rows, which can be used where they lie."""
+    """The shelves' size, and whether the input's own array serves as the shelf of rows."""
     if not shelving.keeps_rows:
         return n_rows * shelving.row_bytes, False
     width, dtype, _, precision, *_ = demand.searching
@@ -275,7 +275,7 @@ def _shelf_bytes(
 
 
 def chunk_rows(row_bytes: int, work: Work, limit: float) -> int:
-    """A chunk is small beside the limit, and its rows are no more than a streamed block."""
+    """The rows in a chunk of lazy results: small beside the limit, and within a streamed block."""
     # A tile reads its model anew, which should cost no more than its result does.
     wanted = max(CHUNK_BYTES, min(work.model_bytes, STREAMED_BYTES) * bool(work.further_vectors))
     fitting = min(wanted, limit / CHUNKS_A_LIMIT) / max(work.result_bytes, 1)
@@ -333,7 +333,7 @@ class _Costs:
         return resident * self.kept + streamed + max(modelling, self._sampling)
 
     def block_sizes(self) -> list[int]:
-        """From the longest down. Powers of two tend to line up with the storage's chunks."""
+        """The lengths that a block may have, longest first. Powers of two suit stored chunks."""
         width, vectors = self._demand.searching.width, self._demand.work.vectors
         least = min(LEAST_BLOCK_ROWS, max(1, LEAST_BLOCK_PAIRS // vectors))
         longest = min(self.n_rows, max(least, int(BLOCK_FLOPS / (2 * width * vectors))))

@@ -26,7 +26,7 @@ def check_output(out: Path, storage_options: StorageOptions) -> None:
 
 
 def require_outside(out: Path, checkpoint: Path) -> None:
-    """A save would find the checkpoint in its way only after all the work."""
+    """Refuse a checkpoint inside `out` now, since the save would do so only after all the work."""
     if out is None or not checkpoint or not isinstance(checkpoint, str | os.PathLike):
         return
     from distgpu.formats.location import Location

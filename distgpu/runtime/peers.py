@@ -125,11 +125,11 @@ class Peers:
         return self.exchange([part] * self.size)
 
     def _others(self) -> list[int]:
-        """Each starts with its next neighbour, so that none is everyone's first."""
+        """The other ranks, from the next one on, so that not all send to the same worker first."""
         return [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def _parent(self) -> int:
-        """In a binomial tree, where a worker's descendants are the ranks just after it."""
+        """Its parent in a binomial tree, where a rank's descendants are those just after it."""
         return self.rank & (self.rank - 1)
 
     def _children(self) -> list[int]:

@@ -127,7 +127,7 @@ def _row_step(demand: Demand) -> int:
 
 
 def _after_sending(demand: Demand, device: Device, n_rows: int) -> Device:
-    """Shelves may take all of a worker's memory, so first set aside an array's rows."""
+    """The device without the room that its rows take once sent, or shelves would use that."""
     if not demand.work.shelving or demand.home is not Home.HOST:
         return device
     room, sent = device.room, n_rows * demand.copied_bytes

@@ -14,15 +14,15 @@ from distgpu.runtime.room import SMALL_BYTES, free_room
 from distgpu.runtime.settings import backend_setting, memory_limit
 
 KEPT_SHARE, SCRATCH_SHARE = 1 / 2, 1 / 4
-"""Of the limit, or of the free memory if that is less."""
+"""Shares of the memory limit, or of the free memory if that is less."""
 MOST_HOST_SCRATCH, MOST_GPU_SCRATCH = 1 << 30, 8 << 30
 PLANNED_CHUNK_ROWS = 1 << 16
 CHUNK_COPIES = 8
-"""That a thread may hold while it copies stored rows."""
+"""How many copies of a chunk a thread may hold while it copies stored rows."""
 
 
 def backend_here(home: Home) -> Backend | None:
-    """This process's, unless arrays with such a home are left to a cluster."""
+    """This process's backend, or None if arrays with this home are left to a cluster."""
     name = resolve_backend(backend_setting())
     if (home is Home.LAZY or (name == "gpu" and not count_gpus())) and current_client():
         return None
@@ -60,7 +60,7 @@ def as_dask(array: Any) -> Any:
 
 
 def lazy_zeros(like: Any) -> Any:
-    """For the plan of a job on rows that another has yet to make."""
+    """A stand-in for rows that an earlier job has yet to make, to plan a later one with."""
     import dask.array as da
 
     return da.zeros(like.shape, dtype=like.dtype, chunks=(PLANNED_CHUNK_ROWS, -1))

@@ -27,7 +27,7 @@ finished: dict[str, Sequence[np.ndarray]] = {}
 
 
 class Holder(NamedTuple):
-    """Who had some rows in a job, and what they were."""
+    """A run of a job's rows, their digests by chunk, and the worker that has their results."""
 
     rows: range
     chunk_rows: int
@@ -89,7 +89,7 @@ def lazy_results(
 def from_tasks(
     tasks: Sequence[Any], sizes: tuple[int, ...], results: Sequence[np.dtype], held: Sequence[Any]
 ) -> tuple[Any, ...]:
-    """From a Dask task or a future for each run of rows. `held` lives as long as they do."""
+    """Dask arrays from a task or a future for each run of rows. They keep `held` alive."""
     from dask.highlevelgraph import HighLevelGraph
 
     name = f"batches-{uuid.uuid4().hex}"

@@ -16,6 +16,8 @@ from distgpu.runtime.wire import error_of
 
 
 class Roster:
+    """Asks the workers what they can give a job, and remembers their answers."""
+
     def __init__(self, watch: Watch) -> None:
         self._watch, self._setting, self._limit = watch, backend_setting(), memory_limit()
         self._asked: dict[str, Future[Any]] = {}
@@ -48,7 +50,7 @@ class Roster:
             watch.pause(self._silent.values())
 
     def candidates(self, demand: Demand) -> dict[str, Candidate]:
-        """Those that have answered and have a GPU, or all if none has. New ones are asked."""
+        """The workers that have answered, only those with a GPU if any has. It asks new ones."""
         listed = self._watch.workers()
         self._asked = {w: self._asked.get(w) or self._ask(w, demand) for w in listed}
         self._silent = {worker: call for worker, call in self._asked.items() if not call.done()}
@@ -85,7 +87,7 @@ class Roster:
         return self._watch.start(lambda: run(describe_worker, *asking, workers=[worker]))
 
     def _sharing(self, replies: dict[str, Description]) -> dict[str, Candidate]:
-        """Workers on one machine or one card each see all of its free memory as theirs."""
+        """Split the free memory of each machine and card among its workers, as each sees it all."""
         hosts = Counter(reply.host for reply in replies.values())
         devices = Counter((reply.host, reply.device_id) for reply in replies.values())
         found = {}

@@ -46,7 +46,7 @@ class Sample(NamedTuple):
 
 
 def sampled(rows: Input, sample: Sample) -> Input:
-    """Errors name the rows by their numbers in the whole input."""
+    """The sample's rows. Errors name them by their numbers in the whole input."""
     if sample.size == sample.n_rows:
         return rows
     data, home, everything = rows.data, rows.home, range(sample.size)

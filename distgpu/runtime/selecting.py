@@ -14,7 +14,7 @@ _FORMS = "A Dataset takes a slice, a mask with a value for each row, or a list o
 
 
 def picks_of(given: Any, rows: range) -> Listed | Masked:
-    """`rows` are the Dataset's own in its source. Of a lazy mask, a bit a row is fetched."""
+    """The picks among `rows`, a Dataset's range in its source. A lazy mask is fetched as bits."""
     if isinstance(given, slice):
         return Listed(rows[given])
     if isinstance(given, range) and given and min(given[0], given[-1]) >= 0:

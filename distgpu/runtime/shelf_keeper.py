@@ -26,7 +26,7 @@ class _DroppedError(Exception):
 
 
 class ShelfKeeper(JobKeeper):
-    """Close it when the job ends."""
+    """Answers `KeptShelves` in the calling process. Close it when the job ends."""
 
     def __init__(
         self, job: Job, checkpoint: "Checkpoint | None" = None, caller: Any = None
@@ -72,7 +72,7 @@ class ShelfKeeper(JobKeeper):
         self._draft[SHELVES][str(number)][rows.start : rows.stop] = values
 
     def keep(self, snapshot: Snapshot) -> None:
-        """Ends the snapshot that was begun, if any."""
+        """Keep a snapshot, with the shelves that have arrived since `begin_snapshot`."""
         self._draft |= snapshot
         if self._checkpoint and self._writer:
             try:

@@ -15,7 +15,7 @@ from distgpu.runtime.peers import Peers
 from distgpu.runtime.shelves import Shelf, runs
 
 COPIES = 8
-"""Of a chunk on its way, at most."""
+"""The most copies of a chunk that exist while it is stored."""
 
 
 class Layout(NamedTuple):
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
 
 class KeptShelves:
-    """All the workers call it together."""
+    """Stores shelves in a snapshot, and restores them. All the workers call it together."""
 
     def __init__(
         self, shelves: Sequence[Shelf], room: int, peers: Peers, ask: Callable[..., Any]

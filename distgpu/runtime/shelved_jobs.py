@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from distgpu.runtime.checkpoint import Checkpoint
 
 RESULT_COPIES = 4
-"""Of some rows' results, while they are made and sent."""
+"""How many copies of some rows' results exist while they are made and sent."""
 MESSAGE_BYTES = 32 << 20
 
 
@@ -39,11 +39,11 @@ class Output(NamedTuple):
     names: Sequence[str]
     """Of the per-row results, in their order."""
     values: Callable[[Any], dict[str, Any]]
-    """From the algorithm's value."""
+    """Gives the values to save, from the algorithm's value."""
     arrays: Callable[[Any], dict[str, Any]] = lambda value: {}
-    """Further arrays, from the same."""
+    """Gives any further arrays to save, from the algorithm's value."""
     form: Callable[[Dataset], Any] = Dataset.to_dask
-    """In which the saved per-row results are returned."""
+    """Turns each saved per-row result into what the call returns."""
 
 
 def run_shelved(

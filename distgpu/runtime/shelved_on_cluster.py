@@ -51,7 +51,7 @@ class _Recipe:
     settings: JobSettings
 
     def results_of(self, part: _Part) -> list[Sequence[np.ndarray]]:
-        """By running the whole job in this task."""
+        """Compute a part again, by running the whole job in this task."""
 
         def compute(table: Table) -> tuple[Any, None]:
             return part.results(self.call(table)[1]), None
@@ -92,7 +92,7 @@ def run_lazily(
 
 
 def _split(client: Client, whole: Any, count: int, worker: str) -> list[Any]:
-    """Without the pin, Dask would take these for roots, and copy all of a part about."""
+    """A future for each chunk of a part. Without the pin, Dask copies the whole part about."""
     pin: dict[str, Any] = {"workers": [worker], "allow_other_workers": True}
     return client.map(getitem, [whole] * count, range(count), pure=False, **pin)
 

@@ -27,7 +27,7 @@ RowResults: TypeAlias = Callable[[range], Sequence[Array]]
 """Gives per-row results, in new arrays, for a run of this worker's rows."""
 
 SORTING_BYTES = 64
-"""For each label of a batch, while they are sorted."""
+"""The bytes for each label of a batch, while they are sorted."""
 INBOX_SHARE, EDITED_SHARE = 1 / 8, 1 / 32
 """Of the room: the records that reach a worker at once, and the rows of a shelf that they name."""
 
@@ -42,7 +42,7 @@ class Shelf:
         self.is_on_device = type(array) is backend.xp.ndarray
 
     def read(self, rows: range | Array) -> Array:
-        """On the device, and perhaps a view."""
+        """Some of this worker's rows, on the device. They may be a view."""
         return self._backend.asarray(self.array[self._places(rows)])
 
     def on_host(self, rows: range | Array) -> np.ndarray:
@@ -62,6 +62,8 @@ class Shelf:
 
 
 class Shelves:
+    """Makes a job's shelves, and moves their rows between the workers."""
+
     def __init__(self, shard: Shard, peers: Peers) -> None:
         self._shard, self._peers, self._backend = shard, peers, shard.backend
         lengths, rooms = zip(*peers.share((shard.plan.rows, shard.plan.scratch_bytes)), strict=True)
@@ -72,7 +74,7 @@ class Shelves:
         """The bytes that an algorithm may use on its device, beside the shelves."""
 
     def new(self, row_shape: tuple[int, ...], dtype: Any, each: int = 1) -> Shelf:
-        """Not yet written, with `each` rows for each of the job's."""
+        """An empty shelf, with `each` rows for each of the job's."""
         makers: dict[Tier, Any] = {
             Tier.DEVICE: self._backend.xp.empty,
             Tier.HOST: np.empty,

@@ -97,7 +97,7 @@ class Snapshots:
         return self._recalled
 
     def _offer(self, since: float, shelves: KeptShelves | None, shelving_seconds: float) -> None:
-        """The first worker decides. The others take part only if there are shelves."""
+        """Take a snapshot if the first worker finds one due. Others join in only for shelves."""
         now, is_first = time.monotonic(), not self._peers.rank
         is_due = is_first and self._is_due(now - since, shelving_seconds)
         if not (self._peers.broadcast(is_due) if shelves else is_due):

@@ -80,7 +80,7 @@ class SparseInput(NamedTuple):
             self.origin.refuse(int(rows.owners[int((~is_good).argmax())]), fault)
 
     def _summed(self) -> "SparseInput":
-        """On the host, since CuPy would add repeats in no fixed order."""
+        """Sort each row and add up its repeats, on the host, since CuPy adds in no fixed order."""
         from scipy.sparse import csr_array
 
         # True and True stay True, as in `toarray`. Small integers must not wrap.
@@ -114,7 +114,7 @@ def as_sparse_or_lazy(data: Any, name: str) -> SparseInput | Input:
 
 
 def as_sparse_input(data: Any, name: str) -> SparseInput:
-    """The caller's arrays are never written to."""
+    """Check a SciPy or CuPy matrix, and bring it to CSR form. Its arrays are never written to."""
     if len(data.shape) != 2 or 0 in data.shape:
         raise ValueError(
             f"{name} must have 2 dimensions, with at least one row and one column, but its shape "
@@ -162,7 +162,7 @@ def _checked_offsets(name: str, data: Any) -> np.ndarray:
 def _from_entries(
     name: str, rows: Array, columns: Array, values: Array, shape: tuple[int, ...]
 ) -> SparseInput:
-    """Not `tocsr`, which trusts the indices, and sums small integers until they wrap."""
+    """Sort entries by row. `tocsr` trusts the indices, and sums small integers until they wrap."""
     xp = backend_holding(values).xp
     if (is_bad := (rows < 0) | (rows >= shape[0])).any():
         row = int(rows[is_bad.argmax()])

@@ -44,9 +44,9 @@ class Comparison(NamedTuple):
     compare: Callable[[Backend, SparseRows, SparseRows], tuple[Array, ...]]
     """Gives a block's rows of each result."""
     dtypes: tuple[np.dtype, ...]
-    """Of the results. Rows are loaded as the first."""
+    """The results' types. Rows are loaded as the first."""
     columns: int
-    """Of each result."""
+    """The width of each result."""
     pair_bytes: int
     """The most that `compare` takes for each pair."""
     advice: str
@@ -170,7 +170,7 @@ def held_parts(others: SparseInput, comparison: Comparison) -> list[range]:
 def _runs(
     rows: SparseInput | Input, entry_bytes: int, row_bytes: int, most: float, longest: int
 ) -> list[range]:
-    """Unread rows count as full."""
+    """Runs of rows that take up to `most` bytes. Rows that are not yet read count as dense."""
     if isinstance(rows, Input):
         step = min(longest, most / (rows.shape[1] * entry_bytes + row_bytes))
         return list(runs(range(rows.shape[0]), max(1, int(step))))

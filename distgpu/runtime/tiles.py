@@ -36,14 +36,14 @@ TILE_BYTES = 1 << 30
 
 class Tiling(NamedTuple):
     job: Job
-    """Of all the rows against one run of the others."""
+    """The job of all the rows against one run of the others."""
     others: Input
     against: Callable[[Input], tuple[RowFunction, Array]]
     """Reads a run of the others, and gives the function and the model of its tiles."""
 
 
 def require_tile_room(job: Job, others_name: str, lazily: bool) -> None:
-    """From shapes alone. Memory that is in use may be free by the time that a lazy tile is read."""
+    """Refuse a tile that cannot fit. A lazy one need only fit the limit, as it runs later."""
     if lazily and memory_limit() == math.inf:
         return
     rows = job.rows
@@ -61,7 +61,7 @@ def require_tile_room(job: Job, others_name: str, lazily: bool) -> None:
 
 
 def filled_matrix(tiling: Tiling) -> Array:
-    """Where the job's rows are. Each run of the others is read once."""
+    """The whole matrix, on the device of the job's rows. Each run of the others is read once."""
     job, others, against = tiling
     shape, dtype = (job.rows.shape[0], others.shape[0]), job.precision.dtype
     is_on_gpu, size = job.rows.home is Home.DEVICE, math.prod(shape) * dtype.itemsize
@@ -86,7 +86,7 @@ def filled_matrix(tiling: Tiling) -> Array:
 
 
 def lazy_matrix(tiling: Tiling) -> Any:
-    """Dask makes a tile's task only when it is needed. That task reads what is stored itself."""
+    """A Dask array of tiles. A tile's task is made when needed, and reads stored rows itself."""
     import dask.array as da
     from dask.layers import ArraySliceDep
 

@@ -34,7 +34,7 @@ def releasing_on_error(arrays: Any) -> Iterator[None]:
 
 
 class Watch:
-    """Use it in a `with` block, which drops the calls that are still unanswered."""
+    """A job's calls to its cluster. Use it in a `with` block, which drops the unanswered ones."""
 
     def __init__(self, client: Any) -> None:
         self.client, self.timeout = client, worker_timeout()
@@ -64,7 +64,7 @@ class Watch:
         return future
 
     def tell(self, worker: str, op: str, **fields: Any) -> Future[Any]:
-        """Through the scheduler, since a client often cannot reach the workers."""
+        """Call a worker's handler, through the scheduler, since a client often cannot reach it."""
         message = {"op": op, **fields}
         return self.start(lambda: self.client.scheduler.proxy(msg=message, worker=worker))
 
@@ -76,18 +76,18 @@ class Watch:
             time.sleep(TICK_SECONDS)
 
     def workers(self, now: bool = False) -> list[str]:
-        """Those that the scheduler lists, as of a moment ago."""
+        """The workers that the scheduler lists: as of a moment ago, or `now`."""
         if now or time.monotonic() - self._asked >= TICK_SECONDS:
             self._asked = time.monotonic()
             self.listed = list(self._ask_scheduler("ncores"))
         return self.listed
 
     def scheduler_address(self) -> str:
-        """The one that it gives to others."""
+        """The address that the scheduler gives to others."""
         return self._ask_scheduler("identity", n_workers=0)["address"]
 
     def unpin(self, keys: Iterable[Any]) -> None:
-        """A task that finds the cluster empty waits for its own worker, however loose its pin."""
+        """Free tasks from their workers. On an empty cluster, even a loosely pinned one waits."""
         self._ask_scheduler("set_restrictions", worker=dict.fromkeys(keys))
 
     def limit_vacancy(self, since: float, reason: str = "") -> None:
@@ -100,7 +100,7 @@ class Watch:
             )
 
     def limit_silence(self) -> None:
-        """Call this while waiting for ordinary tasks, which Dask may give to a frozen worker."""
+        """Raise if a worker has long been silent. Dask may give ordinary tasks to a frozen one."""
         now = time.monotonic()
         self._pings = {worker: self._pings.get(worker, (now, None)) for worker in self.workers()}
         for worker, (sent, ping) in self._pings.items():
@@ -117,7 +117,7 @@ class Watch:
                 self._pings[worker] = sent, self.tell(worker, "ping")
 
     def sending_models(self) -> Any:
-        """Models are in the graph, and not scattered, so that the scheduler can send them again."""
+        """Hush Dask's warning of large graphs. Models are in them, for the scheduler to resend."""
         return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"})
 
     def persist(self, arrays: Any, **options: Any) -> Any:

@@ -47,7 +47,7 @@ Shapes = Sequence[tuple[tuple[int, ...], np.dtype]]
 def step_key(
     name: str, annotation: Any = Any, default: Any = inspect.Parameter.empty
 ) -> Parameters:
-    """One that is in no Python call's signature."""
+    """A parameter for a key that is in no Python call's signature."""
     kind = inspect.Parameter.KEYWORD_ONLY
     return {name: inspect.Parameter(name, kind, default=default, annotation=annotation)}
 
@@ -56,14 +56,14 @@ MODEL_KEY, PARQUET_KEY = step_key("model"), step_key("parquet", default=None)
 
 
 def function_parameters(function: Callable[..., Any]) -> Parameters:
-    """By the keys of a step, which calls `X` `data`."""
+    """A call's parameters, by the keys of a step. A step calls `X` `data`."""
     own = inspect.signature(function).parameters
     names = (name for name in own if name not in ("self", "storage_options", *_SET_BY_WORKFLOW))
     return {"data" if name == "X" else name: own[name] for name in names}
 
 
 def method_parameters(model_type: Any, method: str) -> Parameters:
-    """A `y: None` is there only for scikit-learn."""
+    """As `function_parameters`, without a `y: None` that is there only for scikit-learn."""
     own = function_parameters(getattr(model_type, method))
     return {key: parameter for key, parameter in own.items() if parameter.annotation is not None}
 
@@ -74,7 +74,7 @@ def read_arguments(
     scope: Scope,
     words: Mapping[str, Collection[str]],
 ) -> dict[str, Any]:
-    """With the defaults of the keys that are not given."""
+    """A step's checked arguments, with the defaults of the keys that are not given."""
     for key in _SET_BY_WORKFLOW.keys() & step:
         raise ValueError(f"{key} is not a key of a step. Remove it: {_SET_BY_WORKFLOW[key]}.")
     for key in (key for key in ARRAY_KEYS if key in step and key not in parameters):

@@ -16,7 +16,7 @@ def checkpoint_folder(output: Location, step: str) -> Location:
 
 
 def remove_checkpoints(folders: Iterable[Location]) -> None:
-    """A run that shares the output goes on: it has its snapshot in memory, and saves the next."""
+    """Remove them all. Another run on this output still has its snapshot in memory, and goes on."""
     for folder in folders:
         try:
             remove_results(folder)

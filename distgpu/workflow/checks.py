@@ -24,9 +24,9 @@ def within(place: str | None, *keys: Any) -> Iterator[None]:
 
 
 def keys_of(error: Exception) -> list[Any]:
-    """Those that lead to a fault. The last is a tuple of the words that may name the last key.
+    """The keys that lead to a fault in the document.
 
-    A Python call's own message names the parameter at its start.
+    The last is a tuple of guesses: a Python call's message starts with the parameter's name.
     """
     words = ("data" if word == "X" else word for word in re.findall(r"\w+", str(error))[:4])
     return getattr(error, "keys", [tuple(words)])

@@ -99,7 +99,7 @@ class Document(NamedTuple):
     root: yaml.Node | None = None
 
     def line_of(self, keys: Iterable[Any]) -> int | None:
-        """That of the last value which these keys and places in lists lead to."""
+        """The line of the last value that these keys and list positions lead to."""
         node, line = self.root, None
         for key in keys:
             if isinstance(node, yaml.SequenceNode) and isinstance(key, int):

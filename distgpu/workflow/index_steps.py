@@ -183,7 +183,7 @@ class Search(_Query):
     method, call, per_row = "search", Index.search, ("distances", "ids")
 
     def numbered(self, arguments: Arguments) -> dict[str, Input | None]:
-        """Of a saved index, or of one that several steps have filled, that is not known."""
+        """The rows that `ids` numbers. Unknown for a saved index, or one that steps added to."""
         model = arguments["model"]
         if not isinstance(model, EarlierModel):
             return {}
@@ -241,14 +241,14 @@ def _given_ids(arguments: Arguments) -> Any:
 
 
 def _ids_in(index: Index, arguments: Arguments) -> Dataset:
-    """Those that an index has for the rows that were just added."""
+    """The ids that an index has for the rows that were just added."""
     if given := _given_ids(arguments):
         return given.data
     return Dataset(RowNumbers(index.n_rows_))[-len(arguments["data"]) :]
 
 
 def _added_rows(arguments: Arguments) -> Several | None:
-    """Those of the index that a step makes, if this workflow gave it them all.
+    """All the rows of the index that a step makes, if this workflow gave it them all.
 
     A skipped step's index is loaded, and may not be able to open them by itself.
     """

@@ -23,7 +23,7 @@ class Operation:
     """The saved arrays that have a part for each row of `rows_key`."""
     rows_key = "data"
     row_numbers: str | None = None
-    """The one of those that has numbers of the rows of `data`."""
+    """Which of those arrays, if any, holds numbers of the rows of `data`."""
     aliases: Mapping[str, str] = {}
     """Other names for some of its keys."""
     words: Mapping[str, Collection[str]] = {}
@@ -33,12 +33,12 @@ class Operation:
 
     @property
     def parameters(self) -> Parameters:
-        """By key, those that its methods get as `arguments`."""
+        """By key, the parameters whose values its methods get as `arguments`."""
         return function_parameters(self.call)
 
     @property
     def keys(self) -> Parameters:
-        """With `parquet`, which the run writes from the saved result."""
+        """Its `parameters` and `parquet`, which the run itself writes from the saved result."""
         return (self.parameters | PARQUET_KEY) if self.per_row else self.parameters
 
     def check(self, step: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
@@ -58,7 +58,7 @@ class Operation:
         raise NotImplementedError
 
     def jobs(self, arguments: Arguments) -> Sequence[Job]:
-        """Those that `run` would start, as far as is known. Each `Input` is its stand-in."""
+        """The jobs that `run` would start, as far as is known. Each `Input` is its stand-in."""
         return []
 
     def run(self, arguments: Arguments, target: Location, checkpoints: Location) -> Any:

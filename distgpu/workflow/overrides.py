@@ -17,7 +17,7 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 
 def keys_for(document: Mapping[str, Any], key: str) -> list[Any]:
-    """Those that lead to a dotted key's value. It starts with a step's name or a setting."""
+    """The keys that lead to a dotted key's value. It starts with a step's name or a setting."""
     head, *rest = key.split(".")
     names = [str(step.get("name")) for step in document["steps"]]
     if rest and head in names:
@@ -29,7 +29,7 @@ def keys_for(document: Mapping[str, Any], key: str) -> list[Any]:
 
 
 def with_value(old: Any, keys: list[Any], value: Any) -> Any:
-    """Copies on the way down, since an alias or the caller may share a mapping."""
+    """A copy with one value changed. An alias or the caller may share a mapping of the original."""
     if not keys:
         return value
     key, *rest = keys

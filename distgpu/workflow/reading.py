@@ -131,7 +131,7 @@ def _read_steps(steps: list[Mapping[str, Any]], scope: Scope, output: Location) 
 def _read_step(
     name: str, kind: str, step: Mapping[str, Any], scope: Scope, output: Location
 ) -> Step:
-    """It joins the scope's earlier steps."""
+    """Check a step, and add it to the scope's earlier steps."""
     operation = OPERATIONS[kind]
     arguments, table, rows = operation.check(step, scope), None, {}
     numbered = operation.numbered(arguments)

@@ -39,7 +39,7 @@ class Timed:
 
 @dataclass
 class StepRecord(Timed):
-    """A skipped step keeps that of the run which made its result."""
+    """What happened in one step. A skipped step keeps the record from when it ran."""
 
     name: str
     run: str

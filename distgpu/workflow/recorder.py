@@ -40,7 +40,7 @@ class Recorder:
 
     @contextmanager
     def recording(self, results: Results) -> Iterator[None]:
-        """`results` is to have those of the steps that have finished when the block ends."""
+        """Record how the block ends. By then, `results` must have those of the finished steps."""
         try:
             with self.record.running():
                 yield
@@ -67,7 +67,7 @@ class Recorder:
             step.setbacks = list(map(self._redact, step.setbacks))
 
     def write(self, results: Results | None = None) -> None:
-        """The results are for the last time, when the report pictures their embeddings."""
+        """Write both files. Only the last call has `results`, for the report's embeddings."""
         self._write(RECORD, self.record.as_json)
         if results is not None or time.monotonic() >= self._report_due:
             start = time.monotonic()

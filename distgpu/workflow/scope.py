@@ -43,7 +43,7 @@ class Scope:
     _stamps: dict[tuple[str, str], str | None] = field(default_factory=dict)
 
     def array(self, value: Any, ndim: int | None, may_be_text: bool = False) -> Input:
-        """With no `ndim`, of one dimension or two."""
+        """The array that a key's value names. With no `ndim`, it may have one dimension or two."""
         is_plain = not isinstance(value, Mapping)
         options = {"path": value} if is_plain else dict(require_keys(value, ARRAY_KEYS, ["path"]))
         path, rows = options.pop("path"), options.pop("rows", None)
@@ -73,7 +73,7 @@ class Scope:
         return Stored(model, str(location), [location], [before])
 
     def graph(self, value: Any) -> Input | None:
-        """None if it names anything else."""
+        """The graph that a key's value names, or None if it names anything else."""
         if reference := self._reference(value):
             return self._earlier_graph(*reference)
         with suppress(ValueError, OSError):  # Opening it as rows says what is wrong.
@@ -126,7 +126,7 @@ class Scope:
         return EarlierArray(stand_in, text, step, name, rows)
 
     def _stamp(self, place: Location) -> str | None:
-        """Once for all the steps, since it lists every file."""
+        """A place's stamp, taken once for all the steps, since that lists every file."""
         if (key := (place.url, repr(place.options))) not in self._stamps:
             self._stamps[key] = stamp(place)
         return self._stamps[key]
@@ -161,7 +161,7 @@ def _selection(whole: Input, rows: Input) -> Selection:
 
 
 def _picks_between(whole: Input, part: Input) -> list[Input]:
-    """Those that lead from some rows to a part of them, if it is one."""
+    """The selections that lead from some rows to a part of them, if it is one."""
     picks: list[Input] = []
     while not part.is_same_rows(whole):
         if not isinstance(part, Selection):
