@@ -15,18 +15,16 @@ PATIENCE_SECONDS = 1.5
 CHECKED_ROWS, CHECKED_QUERIES = 20_000, 100
 
 
-def best_time(
-    call: Callable[[], T], repeats: int = 200, clock: Callable[[], float] = time.perf_counter
-) -> tuple[float, T]:
-    """The shortest time of a few calls after a first one, and the last result."""
+def best_time(call: Callable[[], T], repeats: int = 200) -> tuple[float, T]:
+    """The shortest wall-clock time of a few calls after a first one, and the last result."""
     times: list[float] = []
     while len(times) < 2 or (len(times) <= repeats and sum(times[1:]) < PATIENCE_SECONDS):
         result = None  # frees the last result's memory
         synchronise()
-        start = clock()
+        start = time.perf_counter()
         result = call()
         synchronise()
-        times.append(clock() - start)
+        times.append(time.perf_counter() - start)
     return min(times[1:]), result
 
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,6 @@ import dask
 import numpy as np
 import zarr
 from distributed import Client
-from threadpoolctl import threadpool_limits
 
 import distgpu
 from benchmarks.device import ON_GPU
@@ -34,7 +33,7 @@ from distgpu.backend.arrays import to_host
 from distgpu.runtime.local_cluster import local_cluster
 
 QUERIES = 10_000 if ON_GPU else 1_000
-REPEATS = 5
+REPEATS, LONG_SECONDS = 3, 3
 
 
 class Change(NamedTuple):
@@ -75,10 +74,10 @@ def make_arrays(call: Call, change: Change) -> dict[str, Any]:
 
 def ours(call: Call, *given: Any) -> Any:
     """Lazy results are computed, so that every interface does all the work."""
-    if call.model:
-        model, *arrays = given
-        result = getattr(model, call.name.partition(".")[2])(*arrays, **call.options)
-    elif isinstance(target := getattr(distgpu, call.name), type):
+    owner, _, method = call.name.partition(".")
+    if method:
+        result = getattr(given[0], method)(*given[1:], **call.options)
+    elif isinstance(target := getattr(distgpu, owner), type):
         result = target(**call.options).fit(*given)
     else:
         result = target(*given, **call.options)
@@ -93,9 +92,15 @@ def sizes_of(model: Any) -> dict[str, int]:
     return {n: getattr(model, f"{n}_") for n in ("n_lists", "pq_dim") if hasattr(model, f"{n}_")}
 
 
-def theirs(call: Call, sizes: dict[str, int], *given: Any) -> Any:
-    models, arrays = given[: bool(call.model)], given[bool(call.model) :]
-    return PEERS[call.name](*models, *map(for_peer, arrays), **sizes)
+def time_peer(call: Call, models: list[Any], arrays: list[Any], **sizes: int) -> tuple[float, Any]:
+    def run() -> Any:
+        return PEERS[call.name](*models, *map(for_peer, arrays), **sizes)
+
+    if not ON_GPU and "UMAP" not in call.name:  # These compile nothing, so a long run is enough.
+        start, result = time.perf_counter(), run()
+        if (seconds := time.perf_counter() - start) > LONG_SECONDS:
+            return seconds, result
+    return best_time(run, REPEATS)
 
 
 def arguments(call: Call, arrays: dict[str, Any]) -> list[Any]:
@@ -114,8 +119,6 @@ def through(interface: str, arrays: dict[str, Any]) -> Iterator[tuple[dict[str, 
             arrays = {name: create(folder / name, data=array) for name, array in arrays.items()}
         if interface == "Zarr":
             stack.enter_context(Client(stack.enter_context(local_cluster(1))))
-        if interface == "arrays" and not ON_GPU:
-            stack.enter_context(threadpool_limits(1))
         yield arrays, folder
 
 
@@ -131,40 +134,38 @@ def time_commands(call: Call, folder: Path, sizes: dict[str, int]) -> list[float
     ]
 
 
-def measure(call: Call, change: Change) -> list[float]:
-    """Our time, and the peer's if there is one."""
-    arrays, fit = make_arrays(call, change), call.model or call
-    has_peer = call.name in PEERS
-    fitted = ours(fit, *arguments(fit, arrays)) if call.model or "IVF" in call.name else None
-    sizes = sizes_of(fitted)
-    sides: list[Callable[..., Any]] = [partial(ours, call), partial(theirs, call, sizes)]
-    if call.model:
-        peer = theirs(fit, sizes, *arguments(fit, arrays)) if has_peer else None
-        sides = [partial(ours, call, fitted), partial(theirs, call, {}, peer)]
-    # One thread's CPU time is steady on a machine that other work shares.
-    clock = time.perf_counter if ON_GPU or change.interface != "arrays" else time.process_time
-    with through(change.interface, arrays) as (arrays, folder):
+def measure(fit: Call, change: Change) -> Iterator[tuple[Call, list[float]]]:
+    """For a call and for its model's methods, our time, and the peer's if there is one."""
+    with through(change.interface, make_arrays(fit, change)) as (arrays, folder):
         if change.interface == "CLI":
-            return time_commands(call, folder, sizes)
-        calls = (partial(side, *arguments(call, arrays)) for side in sides[: 1 + has_peer])
-        return [best_time(own, REPEATS, clock)[0] for own in calls]
+            yield fit, time_commands(fit, folder, sizes_of(ours(fit, *arguments(fit, arrays))))
+            return
+        our_models: list[Any] = []
+        their_models: list[Any] = []
+        for call in fit, *fit.methods:
+            given = arguments(call, arrays)
+            seconds, result = best_time(partial(ours, call, *our_models, *given), REPEATS)
+            times, our_models = [seconds], our_models or [result]
+            if call.name in PEERS:
+                seconds, result = time_peer(call, their_models, given, **sizes_of(result))
+                times, their_models = [*times, seconds], their_models or [result]
+            yield call, times
 
 
 def cases() -> Iterator[Case]:
-    for call in CALLS.values():
-        has_command = call.step and not call.model
-        yield from (Case(call, own) for own in CHANGES if has_command or own.interface != "CLI")
+    for call in (call for call in CALLS.values() if call.rows):
+        yield from (Case(call, own) for own in CHANGES if call.step or own.interface != "CLI")
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
     ratios: dict[str, dict[Change, str]] = {}
     header("Case", "distgpu", "Peer", "Speed-up")
-    for case in chosen(__doc__, cases()):
-        own, *peer = seconds = measure(*case)
-        ratio = f"{peer[0] / own:.1f}" if peer else ""
-        ratios.setdefault(case.call.name, {})[case.change] = ratio
-        row(case, *[*map(milliseconds, seconds), ""][:2], ratio)
+    for fit, change in chosen(__doc__, cases()):
+        for call, times in measure(fit, change):
+            ratio = f"{times[1] / times[0]:.1f}" if times[1:] else ""
+            ratios.setdefault(call.name, {})[change] = ratio
+            row(Case(call, change), *[*map(milliseconds, times), ""][:2], ratio)
     changes = [change for change in CHANGES if any(change in own for own in ratios.values())]
     header("Call", *(change.name for change in changes))
     for name, own in ratios.items():

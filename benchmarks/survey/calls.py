@@ -12,8 +12,8 @@ class Call(NamedTuple):
     name: str
     """The public function or class, or after a dot the method of a fitted one."""
     step: str | None
-    rows: tuple[int, int]
-    """The usual number, on a CPU and on a GPU."""
+    rows: tuple[int, int] | None
+    """The usual number, on a CPU and on a GPU. A method has its model's."""
     options: Mapping[str, Any] = {}
     arrays: Mapping[str, str] = {"data": "X"}
     """The step's keys, in the call's order, and which of X, `queries` and y each gets."""
@@ -23,37 +23,36 @@ class Call(NamedTuple):
         return self.rows[ON_GPU]
 
     @property
-    def model(self) -> "Call | None":
-        """What must be fitted first."""
-        owner, _, method = self.name.partition(".")
-        return CALLS[owner] if method else None
+    def methods(self) -> list["Call"]:
+        """The calls of the model that this one fits."""
+        return [call for name, call in CALLS.items() if name.startswith(f"{self.name}.")]
 
 
-LARGE, GRAPH, MODEL = (50_000, 1_000_000), (20_000, 1_000_000), (3_000, 100_000)
+LARGE, GRAPH, MODEL = (20_000, 1_000_000), (10_000, 300_000), (2_000, 50_000)
 _PAIRS, _SEARCH = {"data": "X", "Y": "queries"}, {"queries": "queries"}
 _SPECTRAL = {"affinity": "nearest_neighbors", "n_neighbors": NEIGHBOURS}
 _ALL = [
     Call("nearest", None, LARGE, {}, _PAIRS),
     Call("knn", "knn", LARGE, {"k": K}, _SEARCH | {"data": "X"}),
-    Call("pairwise_distances", "pairwise_distances", (20_000, 50_000), {}, _PAIRS),
-    Call("pairwise_kernels", "pairwise_kernels", (20_000, 50_000), {"metric": "rbf"}, _PAIRS),
+    Call("pairwise_distances", "pairwise_distances", (10_000, 50_000), {}, _PAIRS),
+    Call("pairwise_kernels", "pairwise_kernels", (10_000, 50_000), {"metric": "rbf"}, _PAIRS),
     Call("knn_graph", "knn_graph", GRAPH, {"k": NEIGHBOURS}),
     Call("find_duplicates", "find_duplicates", GRAPH, {"threshold": 0.95}),
     Call("KMeans", "kmeans", LARGE, {"n_clusters": 200, "max_iter": 20, "tol": 0}),
-    Call("KMeans.predict", "predict", LARGE),
+    Call("KMeans.predict", None, None),
     Call("IVFFlat", "ivf_flat", LARGE),
-    Call("IVFFlat.search", "search", LARGE, {"k": K, "n_probes": PROBES}, _SEARCH),
-    Call("IVFPQ", "ivf_pq", LARGE),
-    Call("IVFPQ.search", "search", LARGE, {"k": K, "n_probes": PROBES}, _SEARCH),
+    Call("IVFFlat.search", None, None, {"k": K, "n_probes": PROBES}, _SEARCH),
+    Call("IVFPQ", "ivf_pq", (10_000, LARGE[1])),
+    Call("IVFPQ.search", None, None, {"k": K, "n_probes": PROBES}, _SEARCH),
     Call("GraphIndex", "graph_index", GRAPH),
-    Call("GraphIndex.search", "search", GRAPH, {"k": K}, _SEARCH),
+    Call("GraphIndex.search", None, None, {"k": K}, _SEARCH),
     Call("SpectralEmbedding", "spectral_embedding", MODEL, _SPECTRAL | {"n_components": CLUSTERS}),
     Call("SpectralClustering", "spectral_clustering", MODEL, _SPECTRAL | {"n_clusters": CLUSTERS}),
     Call("HDBSCAN", "hdbscan", MODEL, {"min_cluster_size": 25, "min_samples": 5}),
     Call("UMAP", "umap", MODEL, {"n_epochs": 200}),
-    Call("UMAP.transform", "transform", MODEL, {}, {"data": "queries"}),
+    Call("UMAP.transform", None, None, {}, {"data": "queries"}),
     Call("TSNE", "tsne", MODEL),
     Call("SVC", "svc", MODEL, {}, {"data": "X", "y": "y"}),
-    Call("SVC.predict", "predict", MODEL, {}, {"data": "queries"}),
+    Call("SVC.predict", None, None, {}, {"data": "queries"}),
 ]
 CALLS = {call.name: call for call in _ALL}
