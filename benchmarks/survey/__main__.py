@@ -147,8 +147,11 @@ def measure(fit: Call, change: Change) -> Iterator[tuple[Call, list[float]]]:
             seconds, result = best_time(partial(ours, call, *our_models, *given), REPEATS)
             times, our_models = [seconds], our_models or [result]
             if call.name in PEERS:
-                seconds, result = time_peer(call, their_models, given, **sizes_of(result))
-                times, their_models = [*times, seconds], their_models or [result]
+                try:
+                    seconds, result = time_peer(call, their_models, given, **sizes_of(result))
+                    times, their_models = [*times, seconds], their_models or [result]
+                except Exception as error:  # A peer may refuse an input that we take.
+                    print(f"The peer of {Case(call, change)} failed: {error!r}", file=sys.stderr)
             yield call, times
 
 
