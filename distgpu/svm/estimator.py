@@ -188,7 +188,8 @@ class SVC(ClassifierMixin, Fitted):
         check_is_fitted(self)
         if self._fitted_parameters["kernel"] != "linear":
             raise AttributeError("coef_ is only available when using a linear kernel")
-        return voting.weights_by_pair(self.dual_coef_, self.n_support_) @ self.support_vectors_
+        centred = np.subtract(self.support_vectors_, self._centre, dtype=float)
+        return voting.weights_by_pair(self.dual_coef_, self.n_support_) @ centred
 
     def check_parameters(self, n_rows: int | None = None) -> None:
         """Raise ValueError now for a parameter that no data could make right."""
@@ -233,10 +234,12 @@ class SVC(ClassifierMixin, Fitted):
         # Labels that a workflow has yet to make are all alike.
         count = max(2, len(names))
         model.classes_, model.n_support_ = np.resize(names, count), np.zeros(count, np.int32)
-        model.n_support_[: len(names)] = classes.sizes
+        # A linear model decides by its normals, which would be summed from all these vectors.
+        model.n_support_[: len(names)] = 1 if self.kernel == "linear" else classes.sizes
+        n_vectors = int(model.n_support_.sum())
         real = precision_for(rows.dtype).dtype
-        model.support_vectors_ = np.broadcast_to(np.zeros((), real), rows.shape)
-        model.dual_coef_ = np.broadcast_to(0.0, (count - 1, rows.shape[0]))
+        model.support_vectors_ = np.broadcast_to(np.zeros((), real), (n_vectors, rows.shape[1]))
+        model.dual_coef_ = np.broadcast_to(0.0, (count - 1, n_vectors))
         model.intercept_, model.gamma_ = np.zeros(math.comb(count, 2)), 1.0
         model._fitted_parameters, model.n_features_in_ = self.get_params(deep=False), rows.shape[1]
         return model
@@ -277,7 +280,7 @@ class SVC(ClassifierMixin, Fitted):
         )
         vectors, intercepts, centre = self.support_vectors_, self.intercept_, None
         if name == "linear":
-            normals, centre = self.coef_, linear.centre_of(get_backend("cpu"), vectors)
+            normals, centre = self.coef_, self._centre
             intercepts = intercepts + (normals * centre).sum(axis=1)
             vectors, weights = normals.astype(vectors.dtype), sparse.eye_array(len(normals)).tocsr()
         else:
@@ -295,6 +298,11 @@ class SVC(ClassifierMixin, Fitted):
         if self.decision_function_shape == "ovo":
             return voting.by_pair, np.dtype((real, (len(self.intercept_),)))
         return voting.by_class, np.dtype((real, (count,)))
+
+    @property
+    def _centre(self) -> np.ndarray:
+        """A linear kernel's sums are taken about it, so that the rows' offset costs no digits."""
+        return linear.centre_of(get_backend("cpu"), self.support_vectors_)
 
     @property
     def _sign(self) -> int:

@@ -97,3 +97,13 @@ def test_the_least_memory_is_enough_and_gives_the_same(k, width):
             tracemalloc.stop()
         assert_same_arrays(outcome(model, X[:50]), expected)
         assert_array_equal(model.decision_function(X)[7:50], expected[-2][7:])
+
+
+def test_planning_a_linear_model_s_predictions_holds_no_rows():
+    X, y = da.zeros((100_000, 1000), dtype=np.float32), np.arange(100_000) % 2
+    tracemalloc.start()
+    try:
+        SVC(kernel="linear").as_if_fitted(X, y).job_for_predict(X)
+        assert tracemalloc.get_traced_memory()[1] < X.nbytes / 10
+    finally:
+        tracemalloc.stop()

@@ -92,10 +92,10 @@ def test_any_scale_and_offset(scale, offset):
     assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=1e-4)
 
 
-@pytest.mark.parametrize(("k", "offset"), [(2, 1e3), (3, 1e5)])
-def test_a_linear_kernel_on_rows_far_from_zero(k, offset):
+@pytest.mark.parametrize(("k", "offset", "dtype"), [(2, 1e3, "f4"), (3, 1e5, "f4"), (2, 1e8, "f8")])
+def test_a_linear_kernel_on_rows_far_from_zero(k, offset, dtype):
     X, y = classes(200, k)
-    far = (X + offset).astype(np.float32)
+    far = (X + offset).astype(dtype)
     near, options = far.astype(float) - offset, {"tol": 1e-5, "decision_function_shape": "ovo"}
     ours = SVC(kernel="linear", **options).fit(far, y)
     expected = svm.SVC(kernel="linear", **options).fit(near, y).decision_function(near)
