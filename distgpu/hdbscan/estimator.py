@@ -120,8 +120,6 @@ class HDBSCAN(ClusterMixin, KeepsRows):
         parameters = self.get_params(deep=False)
         identity = {"min_samples": order.min_samples, "alpha": order.alpha}
         identity |= {name: parameters[name] for name in ("metric", "metric_params")}
-        if given.graph and self.checkpoint is not None:  # the job hashes only the distances
-            identity["indices"] = job.companions[0].in_memory()
         checkpoint = checkpoint_for(parameters.pop("checkpoint"), job, identity)
         learnt, results = run_shelved(job, cluster_table, order, *source, checkpoint=checkpoint)
         arrays = zip((*RESULTS, *TREE), (*results, *learnt.tree), strict=True)

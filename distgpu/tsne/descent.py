@@ -32,8 +32,6 @@ class Layout(NamedTuple):
     positions: Array
     velocities: Array
     gains: Array
-    digest: int
-    """A digest of the indices and the start, since a snapshot is found by the distances alone."""
     steps: int = 0
     is_early: bool = True
     divergence: float = 0.0

@@ -63,18 +63,13 @@ def lay_out(table: Table, order: Order) -> tuple[tuple[float, int], RowResults]:
     table.end_pass()
     require_rows(ids)
     start = _start(table, order, *given)
-    digest = backend.digest(ids, 0) ^ backend.digest(start, 0)
     affinities = joint_probabilities(rows, distances, ids, order.perplexity)
     descent = Descent(backend, affinities, order.schedule)
-    first = Layout(*descent.at_rest(start), digest)
-
-    def verified(kept: Layout) -> Layout:
-        return kept if kept.digest == digest else first
 
     def results(own: range) -> list[Array]:
         return [last.positions[own.start : own.stop].copy()]
 
-    last = table.iterate(Layout, lambda: first, descent.round, verified)
+    last = table.iterate(Layout, lambda: Layout(*descent.at_rest(start)), descent.round)
     return (last.divergence, last.steps), results
 
 

@@ -47,8 +47,6 @@ class Schedule(NamedTuple):
 class Epochs(NamedTuple):
     """The state of a layout, beside its places."""
 
-    digest: int
-    """Of the links. A snapshot is found by the graph's distances, which are not unique to it."""
     left: int
     has_started: bool = False
     done: bool = False
@@ -90,12 +88,7 @@ def lay_out(
         report(Advanced("epochs", plan.n_epochs - left, plan.n_epochs))
         return state._replace(left=left, done=not left)
 
-    def checked(state: Epochs) -> Epochs:
-        return state if state.digest == first.digest else first
-
-    digest = backend.digest(pulls.columns, 0) ^ backend.digest(links.weights, len(links.weights))
-    first = Epochs(digest, plan.n_epochs)
-    tiles.table.iterate(Epochs, lambda: first, step, checked, [tiles.shelf(kept)])
+    tiles.table.iterate(Epochs, lambda: Epochs(plan.n_epochs), step, shelves=[tiles.shelf(kept)])
     return kept
 
 

@@ -137,7 +137,7 @@ def test_a_round_takes_the_same_steps(backend):
         args=[12 * squareform(affinities), 2, *start.shape],
     )
     descent = descent_on(backend, affinities, float, "exact", max_iter=20, learning_rate=5.0)
-    layout = descent.round(Layout(*descent.at_rest(backend.asarray(start)), 0))
+    layout = descent.round(Layout(*descent.at_rest(backend.asarray(start))))
     assert_allclose(to_host(layout.positions).ravel(), expected, atol=1e-7)
 
 
