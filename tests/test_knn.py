@@ -89,6 +89,17 @@ def test_each_way_of_the_cpu_with_ties_and_crowds(
         assert_array_equal(distances, np.take_along_axis(reference, order, 1))
 
 
+@pytest.mark.parametrize("count", [1, 20])
+@pytest.mark.parametrize(
+    ("metric", "scale"), [("sqeuclidean", 1e-25), ("sqeuclidean", 1e25), ("inner_product", 1e-25)]
+)
+def test_the_truly_nearest_are_found_where_their_distances_are_out_of_range(metric, scale, count):
+    queries, data = X[:count] * np.float32(scale), X[20:] * np.float32(scale)
+    with dask.config.set({"distgpu.backend": "cpu"}):
+        found, expected = knn(queries, data, 3, metric), knn(X[:count], X[20:], 3, metric)
+    assert_array_equal(np.sort(found[1]), np.sort(expected[1]))
+
+
 def test_the_first_neighbour_is_the_nearest(backend):
     for metric in METRICS:
         found = (column[:, 0] for column in knn(X, X[:200] * 1.01, 1, metric))

@@ -46,3 +46,12 @@ def top_k(rows: Rows, others: Rows, k: int, metric: Metric) -> Neighbours:
     for found in side_by_side(scan, blocks(length, width, least=64 * k)):
         merge_lists(best, np.arange(shape[0]), found)
     return Neighbours(best.costs, best.entries >> 1)
+
+
+def is_decided(found: Neighbours, rows: Rows, others: Rows, metric: Metric) -> bool:
+    """Not if a k-th cost under- or overflowed. Far rows then tie with near, but not in a screen."""
+    last = abs(found.costs[:, -1])
+    return all(
+        not metric.product and (others.values[found.ids[row]] == rows.values[row]).all()
+        for row in np.flatnonzero((last < np.finfo(last.dtype).tiny) | (last == np.inf))
+    )

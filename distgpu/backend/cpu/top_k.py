@@ -37,7 +37,9 @@ def top_k(
     limits: np.ndarray | None = None,
 ) -> tuple[Neighbours, np.ndarray]:
     if limits is None and scan_search.pays(rows, k):
-        return scan_search.top_k(rows, others, k, metric), np.empty(0, np.int64)
+        found = scan_search.top_k(rows, others, k, metric)
+        if scan_search.is_decided(found, rows, others, metric):
+            return found, np.empty(0, np.int64)
     if limits is not None or not tree_search.pays(rows, others, k, metric):
         return _screened(rows, others, k, metric, room, gives_up, limits)
     found, left = tree_search.top_k(rows, others, k, metric, room)
