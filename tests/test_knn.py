@@ -12,7 +12,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import distgpu
 from distgpu import knn
-from distgpu.backend.metrics import DISTANCES, METRICS
+from distgpu.backend.cpu import tree_search
+from distgpu.backend.metrics import DISTANCES, EUCLIDEAN, METRICS
+from distgpu.backend.precision import FLOAT64
+from distgpu.backend.protocol import Rows
 from tests.matrix_oracles import true_distances
 from tests.oracles import assert_same_arrays, backend_matrix, gaussian
 from tests.test_pairwise import drawn
@@ -98,6 +101,20 @@ def test_the_truly_nearest_are_found_where_their_distances_are_out_of_range(metr
     with dask.config.set({"distgpu.backend": "cpu"}):
         found, expected = knn(queries, data, 3, metric), knn(X[:count], X[20:], 3, metric)
     assert_array_equal(np.sort(found[1]), np.sort(expected[1]))
+
+
+def test_the_tree_is_spared_queries_that_are_about_as_far_from_many_rows():
+    cloud = gaussian(1 << 14, 3, float)
+    line, shell = cloud[:, :1].repeat(3, axis=1), cloud / np.linalg.norm(cloud, axis=1)[:, None]
+    lattice = np.indices((32, 32, 16), float).reshape(3, -1).T
+
+    def pays(queries, data):
+        return tree_search.pays(Rows(queries, FLOAT64), Rows(data, FLOAT64), 10, EUCLIDEAN)
+
+    assert all(pays(data, data) for data in (cloud, line, shell, lattice, np.sign(cloud)))
+    assert not pays(cloud, line)
+    assert not pays(cloud / 100, shell)
+    assert not pays(cloud * 1e-200, cloud * 1e-200)  # whose squares are all 0
 
 
 def test_the_first_neighbour_is_the_nearest(backend):

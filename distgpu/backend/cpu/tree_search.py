@@ -13,6 +13,8 @@ from distgpu.backend.selection import PAIR_BYTES, Neighbours
 
 LEAST_QUERIES, LEAST_OTHERS = 1024, 1024
 """A tree pays with so many queries, and so many others doubled for each column, even on noise."""
+MOST_REMOTE = 1 / 8
+"""A query far off the others' line or surface opens most leaves, which a screen beats."""
 TIES = 32
 """A query whose k-th ties with the next asks again, for twice as many and so many more."""
 BLOCK_PAIRS = 1 << 15
@@ -25,10 +27,25 @@ def pays(rows: Rows, others: Rows, k: int, metric: Metric) -> bool:
     if metric.product or count < LEAST_QUERIES or length < max(LEAST_OTHERS << width, 2 * k + TIES):
         return False
     require_finite(rows, others)
-    return all(
-        (side.units is None or side.units[:, 1].all()) and float(abs(side.values).max()) < SAFE
+    is_plain = all(
+        (side.units is None or side.units[:, 1].all())
+        and 1 / SAFE < float(abs(side.values).max()) < SAFE
         for side in (rows, others)
     )
+    return is_plain and _remote_share(rows, others) <= MOST_REMOTE
+
+
+def _remote_share(rows: Rows, others: Rows) -> float:
+    """Of a sample of the queries, those that have 1 in 64 of the others about as near as any."""
+    from scipy.spatial.distance import cdist
+
+    draw = np.random.default_rng(0).integers
+    queries, some = (
+        side.values[draw(len(side.values), size=size)]
+        for side, size in ((rows, 32), (others, 1024))
+    )
+    distances = np.sort(cdist(queries, some))
+    return (distances[:, len(some) // 64] < 1.1 * distances[:, 0]).mean()
 
 
 def top_k(
