@@ -115,8 +115,11 @@ def side_by_side(
 
     if threads <= 1 and not one_blas_thread:
         return list(map(call, ranges))
-    with _blas_lock, _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(call, ranges))
+    with _blas_lock, _blas().limit(limits=1):
+        if threads <= 1:
+            return list(map(call, ranges))
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(call, ranges))
 
 
 def on_one_thread(function: Callable[..., T], *args: Any) -> T:
