@@ -81,7 +81,7 @@ class SVC(ClassifierMixin, Fitted):
     decision_function_shape : {"ovr", "ovo"}
         A column for each class, or for each pair.
     break_ties : bool
-        Whether equal votes are with_gamma by the decisions, and not by the order of the classes.
+        Whether equal votes are settled by the decisions, and not by the order of the classes.
     checkpoint : path or URL of a folder
         Where `fit` keeps snapshots, to go on from when it is run again.
 

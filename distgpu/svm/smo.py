@@ -24,6 +24,8 @@ FEW_ROWS = 512
 """A pair of so few is one working set, since a round would cost more than their lines."""
 MEMBERS_A_CHANGE = 4
 """A working set grows to so many members for each that a round has changed."""
+RESIDUE_ULPS = 2
+"""The coefficients' sum may drift from 0 by so many roundings of their summed sizes."""
 OVERFLOW = (
     "The kernel's values or the coefficients are not finite. Scale X, lower gamma, degree or C, or "
     "pass float64 rows."
@@ -86,7 +88,7 @@ class Solver:
         size = min(max(FIRST_MEMBERS, MEMBERS_A_CHANGE * state.most_changed), self._most_members)
         violators, gap, middle = self._violators(state.errors, size // 2)
         if gap < stop.tolerance or state.steps >= stop.most_steps:
-            return self._finished(state._replace(gap=gap), middle)
+            return self._finished(state._replace(gap=gap))
 
         backend, lines = self._backend, self._cache.lines
         if len(self._signs) <= FEW_ROWS:
@@ -122,8 +124,8 @@ class Solver:
         costs = self._directions * errors[0] + self._barred
         costs, ids = map(to_host, self._backend.least(costs, count))
         lowest, highest = float(costs[0, 0]), -float(costs[1, 0])
-        ends = [end for end in (lowest, highest) if math.isfinite(end)] or [0.0]
-        return ids.T[np.less(costs.T, [highest, -lowest])], highest - lowest, sum(ends) / len(ends)
+        violators = ids.T[np.less(costs.T, [highest, -lowest])]
+        return violators, highest - lowest, _middle(lowest, highest)
 
     def _working_set(self, violators: np.ndarray, state: Descent, size: int) -> np.ndarray:
         """Half of the last one stays, free members first, or the rounds would undo one another."""
@@ -151,14 +153,28 @@ class Solver:
         coefficients[members] = own
         return coefficients
 
-    def _finished(self, state: Descent, middle: float) -> Descent:
+    def _finished(self, state: Descent) -> Descent:
         """Free rows lie on the margin. With none, the intercept is midway between its limits."""
         if not np.isfinite(errors := to_host(state.errors[0, 0])).all():
             raise ValueError(OVERFLOW)
-        support = np.flatnonzero(state.coefficients != 0)
-        free = errors[support[self._is_free(state.coefficients, support)]]
-        excess = float(free.mean(dtype=float)) if len(free) else middle
+        coefficients, support = state.coefficients, np.flatnonzero(state.coefficients != 0)
+        # Rounding can leave the last row short of its bound, where it would pass for a free one.
+        residue = RESIDUE_ULPS * float(np.finfo(self._real).eps) * abs(coefficients[support]).sum()
+        if self._can_move(coefficients, support, residue).all(axis=0).any():
+            free = support[self._is_free(coefficients, support)]
+            excess = float(errors[free].mean(dtype=float))
+        else:
+            can_fall, can_rise = self._can_move(coefficients, slice(None), residue)
+            lowest = errors.min(where=can_rise, initial=np.inf)
+            excess = _middle(float(lowest), float(errors.max(where=can_fall, initial=-np.inf)))
         return state._replace(intercept=state.intercept - excess, done=True)
+
+    def _can_move(
+        self, coefficients: np.ndarray, rows: np.ndarray | slice, residue: float
+    ) -> np.ndarray:
+        """Whether each can fall, and whether it can rise, by more than a residue of rounding."""
+        room = abs(self._room(coefficients, rows))
+        return room > np.minimum(residue, abs(self._signed_costs[rows]) / 4)
 
     def _bounds(self, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
         costs = self._signed_costs[rows]
@@ -173,3 +189,9 @@ class Solver:
     def _is_free(self, coefficients: np.ndarray, rows: np.ndarray) -> np.ndarray:
         least, greatest = self._room(coefficients, rows)
         return (least < 0) & (greatest > 0)
+
+
+def _middle(lowest: float, highest: float) -> float:
+    """Of those that are finite."""
+    ends = [end for end in (lowest, highest) if math.isfinite(end)] or [0.0]
+    return sum(ends) / len(ends)

@@ -65,6 +65,18 @@ def test_weights_and_broken_ties(class_weight):
     assert weights[ours.support_].all()
 
 
+@pytest.mark.parametrize(
+    ("n", "kernel", "dtype"), [(70, "rbf", "f4"), (70, "linear", "f8"), (700, "linear", "f4")]
+)
+def test_with_every_row_at_its_bound_the_intercept_is_midway(n, kernel, dtype):
+    """The reference gets costs that add up exactly, or its own rounding would choose an end."""
+    y = np.arange(n) % 7 < 2
+    X = gaussian(n, 4, dtype) + y[:, None]
+    ours = SVC(kernel=kernel, C=2.725e-6, class_weight="balanced").fit(X, y)
+    theirs = svm.SVC(kernel=kernel, C=2**-20, class_weight={False: 2, True: 5}).fit(X, y)
+    assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=1e-5)
+
+
 def test_a_class_with_no_weight_never_wins():
     X, y = classes(90, 3)
     model, kept = SVC(gamma=0.2, class_weight={0: 0}).fit(X, y), y != 0
