@@ -48,6 +48,8 @@ lower limit is for neighbour searches."""
 LEAST_TOLERANCE = 1e-12
 MOST_STEPS, MOST_STEPS_A_ROW = 100_000_000, 100
 """With no `max_iter`, the larger of these ends a pair that would never converge."""
+SNAPSHOT_FORMAT = 2
+"""Raise it when a `Descent` changes its meaning, so that a fit starts again from an older one."""
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
@@ -138,7 +140,7 @@ class SVC(ClassifierMixin, Fitted):
 
         job = self._job(rows, classes)
         identity = {"codes": classes.codes, "costs": costs, "solver": [*problem.kernel, *stop]}
-        checkpoint = checkpoint_for(self.checkpoint, job, identity)
+        checkpoint = checkpoint_for(self.checkpoint, job, identity | {"format": SNAPSHOT_FORMAT})
         trained, _ = run(job, train, problem, checkpoint=checkpoint)
 
         self._check_columns(X, rows.data, reset=True)
