@@ -190,8 +190,8 @@ class SVC(ClassifierMixin, Fitted):
         check_is_fitted(self)
         if self._fitted_parameters["kernel"] != "linear":
             raise AttributeError("coef_ is only available when using a linear kernel")
-        centred = np.subtract(self.support_vectors_, self._centre, dtype=float)
-        return voting.weights_by_pair(self.dual_coef_, self.n_support_) @ centred
+        weights = voting.weights_by_pair(self.dual_coef_, self.n_support_)
+        return linear.normals(weights, self.support_vectors_, self._centre)
 
     def check_parameters(self, n_rows: int | None = None) -> None:
         """Raise ValueError now for a parameter that no data could make right."""

@@ -7,10 +7,14 @@ coefficients add up to 0, moving all the rows changes only the intercept.
 from types import ModuleType
 
 import numpy as np
+from scipy import sparse
 
 from distgpu.backend.arrays import to_host
 from distgpu.backend.protocol import Array, Backend
 from distgpu.svm.smo import Descent
+
+STRIP_VALUES, LEAST_STRIP = 1 << 17, 16
+"""Vectors are widened in strips of about so many values, and at least so many columns."""
 
 
 def centre_of(backend: Backend, rows: Array) -> Array:
@@ -34,6 +38,13 @@ def moved_back(
     normal = np.einsum("i,ij->j", coefficients[support], vectors)
     intercept = descent.intercept - float((normal * to_host(centre)).sum())
     return descent._replace(coefficients=coefficients, intercept=intercept)
+
+
+def normals(weights: sparse.csr_array, vectors: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """For each pair, the weighted sum of the centred vectors, in float64."""
+    step = max(LEAST_STRIP, STRIP_VALUES // len(vectors))
+    strips = (slice(first, first + step) for first in range(0, len(centre), step))
+    return np.hstack([weights @ (vectors[:, own].astype(float) - centre[own]) for own in strips])
 
 
 def _median(xp: ModuleType, first: Array, second: Array, third: Array) -> Array:

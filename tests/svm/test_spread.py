@@ -8,7 +8,7 @@ import dask.config
 import numpy as np
 import pytest
 from distributed import Client
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from distgpu import SVC
 from distgpu.runtime import progress
@@ -107,3 +107,15 @@ def test_planning_a_linear_model_s_predictions_holds_no_rows():
         assert tracemalloc.get_traced_memory()[1] < X.nbytes / 10
     finally:
         tracemalloc.stop()
+
+
+def test_a_linear_model_s_normals_take_no_copy_of_its_vectors():
+    X, y = classes(300, 2, np.float32, 4000)
+    model = SVC(kernel="linear").fit(X, y)
+    tracemalloc.start()
+    try:
+        normals = model.coef_
+        assert tracemalloc.get_traced_memory()[1] < model.support_vectors_.nbytes
+    finally:
+        tracemalloc.stop()
+    assert_allclose(normals, model.dual_coef_ @ model.support_vectors_, atol=1e-12)
