@@ -85,10 +85,8 @@ def _empty_lists(workshop: Workshop, sizes: np.ndarray, code_bytes: int, on_disk
         for label in np.flatnonzero(sizes).tolist():
             lists.resize(label, int(sizes[label]))
         return lists
-    lists, lengths = (
-        faiss.OnDiskInvertedLists(len(sizes), code_bytes, workshop.lists_draft),
-        sizes.astype(np.uint64),
-    )
+    lists = faiss.OnDiskInvertedLists(len(sizes), code_bytes, workshop.lists_draft)
+    lengths = sizes.astype(np.uint64)
     lists.set_all_lists_sizes(faiss.swig_ptr(lengths))
     lists.totsize = max(1, int(sizes.sum()) * (code_bytes + 8))
     with Path(workshop.lists_draft).open("wb") as file:

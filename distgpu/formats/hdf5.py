@@ -142,11 +142,9 @@ class Hdf5Rows(FileRows):
 
     def __init__(self, file: File, name: str, array: h5py.Dataset, dtype: np.dtype) -> None:
         super().__init__(file, array.shape, dtype)
-        self._name, chunk, size = (
-            name,
-            array.chunks or (1, *array.shape[1:]),
-            row_bytes(array.shape, dtype),
-        )
+        self._name = name
+        chunk = array.chunks or (1, *array.shape[1:])
+        size = row_bytes(array.shape, dtype)
         self._step = max(1, PIECE_BYTES // size // chunk[0]) * chunk[0]
         piece_rows = min(self._step, self.shape[0])
         records = piece_rows * size // (chunk[0] * row_bytes(chunk, dtype)) if array.chunks else 0

@@ -22,10 +22,8 @@ def could_match(pattern: Location, place: Location) -> bool:
     root, rest = split_local(pattern.url) if pattern.is_local else ("", pattern.parts[0])
     if not PurePosixPath(place.parts[0]).is_relative_to(root):
         return False
-    path, matcher = (
-        PurePosixPath(place.parts[0]).relative_to(root),
-        re.compile(glob_translate(str(PurePosixPath(rest)))),
-    )
+    path = PurePosixPath(place.parts[0]).relative_to(root)
+    matcher = re.compile(glob_translate(str(PurePosixPath(rest))))
     return any(matcher.match(str(own)) for own in (path, *path.parents[:-1]))
 
 

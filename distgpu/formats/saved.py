@@ -156,15 +156,15 @@ def noting_saves(target: Location) -> Iterator[list["SavedResult"]]:
         _noting.reset(token)
 
 
-def remove_result(path: Place, *, storage_options: dict[str, Any] | None = None) -> None:
+def remove_result(path: Place) -> None:
     """Delete a result, if there is one, and what dead saves left. It is whole until it is gone."""
-    check_target(target := Location.of(path, storage_options))
+    check_target(target := Location.of(path))
     _remove(target)
 
 
-def remove_results(folder: Place, *, storage_options: dict[str, Any] | None = None) -> None:
+def remove_results(folder: Place) -> None:
     """Delete the results directly inside a folder, and the folder if nothing else is in it."""
-    location = Location.of(folder, storage_options)
+    location = Location.of(folder)
     with location.hiding_credentials():
         fs, root = location.filesystem()
         fs.invalidate_cache()

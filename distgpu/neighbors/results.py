@@ -49,13 +49,13 @@ class RowArrays:
     ) -> Self:
         require_outside(out, checkpoint)
         job, algorithm, arguments, parameters = request
-        saved_as = cls.saved_kind, parameters, cls.array_names, cls._values_of
+        saving = Saving(out, storage_options, cls.saved_kind, parameters)
         report, arrays = run_shelved(
             job,
             algorithm,
             *arguments,
             checkpoint=checkpoint_for(checkpoint, job, parameters),
-            output=None if out is None else Output(out, storage_options, *saved_as),
+            output=None if out is None else Output(saving, cls.array_names, cls._values_of),
         )
         return cls(parameters, cls._values_of(report), arrays)
 

@@ -86,7 +86,7 @@ def coordinating(client: Client, job: Job) -> Iterator["_Coordinator"]:
 
 class _Coordinator:
     def __init__(self, watch: Watch, job: Job) -> None:
-        self._watch, self._roster = watch, Roster(watch)
+        self.watch, self._roster = watch, Roster(watch)
         self._held: list[tuple[str, Any]] = []
         """Each input's name, and any Dask array whose chunks the workers fetch. Rows come first."""
         self.job = job.with_inputs(self.for_workers)
@@ -101,7 +101,7 @@ class _Coordinator:
         return [array for _, array in self._held if array is not None]
 
     def for_workers(self, source: Input) -> Input:
-        source, array = as_source(source.on_host(), self._watch.client)
+        source, array = as_source(source.on_host(), self.watch.client)
         self._held.append((source.name, array))
         return source
 
@@ -143,7 +143,7 @@ class _Coordinator:
     def place(self, last_loss: str = "", takes_turns: bool = True) -> dict[str, Share]:
         while True:
             for name, array in self._held:
-                self._watch.finish(array, name)
+                self.watch.finish(array, name)
             workers = self._roster.survey(self._demand, self._awaited, last_loss)
             if not travels(self.job, workers):
                 return {}
@@ -163,9 +163,9 @@ class _Coordinator:
         job, workers, outcomes = self.job, list(shares), {}
         returned = job.rows.shape[0] * job.work.result_bytes
         most_bytes = returned * (job.rows.home is Home.HOST) + job.work.model_bytes / 16
-        fetch_seconds = self._watch.timeout * (1 + self._demand.reading.overhead / BYTES_A_TIMEOUT)
+        fetch_seconds = self.watch.timeout * (1 + self._demand.reading.overhead / BYTES_A_TIMEOUT)
         started = ready = time.monotonic()
-        with Attempt(self._watch, workers, most_bytes) as attempt:
+        with Attempt(self.watch, workers, most_bytes) as attempt:
             attempt.start()
             for question in attempt.questions():
                 match question:
@@ -228,12 +228,12 @@ class _Coordinator:
             return results
         pinned = _pinned_keys(results)
         # The tasks stay until Dask has what they computed.
-        results = tuple(self._watch.persist(list(results), optimize_graph=False))
+        results = tuple(self.watch.persist(list(results), optimize_graph=False))
         with releasing_on_error(results):
-            for _ in attempt.questions(until=self._watch.settling(results)):
+            for _ in attempt.questions(until=self.watch.settling(results)):
                 pass
-            self._watch.require_computed(results, self.job.rows.name)
-            self._watch.unpin(pinned)
+            self.watch.require_computed(results, self.job.rows.name)
+            self.watch.unpin(pinned)
         return results
 
 

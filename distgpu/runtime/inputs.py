@@ -237,14 +237,10 @@ def _convert(data: Any, name: str) -> tuple[Any, Home]:
         return open(data), Home.LAZY
     if isinstance(data, Dataset):
         return data, Home.LAZY
-    if is_dask_frame(data):
-        from distgpu.runtime.frames import as_array
-
-        data = as_array(data, name)
-    if is_dask(data):
-        require_reachable(data, name)
+    if is_dask(data) or is_dask_frame(data):
+        data = checked_dask(data, name)
         _require_dense_chunk(name, data._meta)
-        return with_known_chunks(data), Home.LAZY
+        return data, Home.LAZY
     if on_gpu(data):
         return to_gpu(data), Home.DEVICE
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
@@ -297,7 +293,13 @@ def _checked_chunk(name: str, chunk: Array, block_info: Any) -> Array:
     return require_chunk_shape(name, chunk, block_info[None]["chunk-shape"])
 
 
-def with_known_chunks(array: Any) -> Any:
+def checked_dask(array: Any, name: str) -> Any:
+    """A Dask array or dataframe as an array that can be reached, and whose chunks are known."""
+    if is_dask_frame(array):
+        from distgpu.runtime.frames import as_array
+
+        array = as_array(array, name)
+    require_reachable(array, name)
     if not np.isnan(array.shape).any():
         return array
     import dask.config

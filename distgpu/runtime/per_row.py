@@ -7,12 +7,7 @@ import numpy as np
 
 from distgpu.backend.arrays import on_gpu, to_gpu, to_host
 from distgpu.runtime.dataset import Dataset, open
-from distgpu.runtime.inputs import (
-    is_dask,
-    is_dask_frame,
-    require_reachable,
-    with_known_chunks,
-)
+from distgpu.runtime.inputs import checked_dask, is_dask, is_dask_frame
 
 
 def per_row(given: Any, name: str) -> Any:
@@ -21,13 +16,8 @@ def per_row(given: Any, name: str) -> Any:
         return given
     if isinstance(given, str) or hasattr(given, "__fspath__") or hasattr(given, "store_path"):
         return open(given)
-    if is_dask_frame(given):
-        from distgpu.runtime.frames import as_array
-
-        given = as_array(given, name)
-    if is_dask(given):
-        require_reachable(given, name)
-        return with_known_chunks(given)
+    if is_dask(given) or is_dask_frame(given):
+        return checked_dask(given, name)
     kind = getattr(getattr(given, "dtype", None), "numpy_dtype", None)
     if kind is not None and kind.kind in "biu":  # NumPy makes floats of pandas's nullable types.
         return np.ma.MaskedArray(given.to_numpy(kind, na_value=kind.type()), given.isna())

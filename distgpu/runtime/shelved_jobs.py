@@ -1,7 +1,6 @@
 """Run a job that keeps shelves, and return or save its per-row results."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,8 +12,7 @@ from distgpu.runtime.inputs import Home, current_client
 from distgpu.runtime.job import Job
 from distgpu.runtime.jobs import checkpoint_for, in_form_of, run_kept
 from distgpu.runtime.memory import chunk_rows
-from distgpu.runtime.output import StorageOptions
-from distgpu.runtime.saving import write_arrays
+from distgpu.runtime.saving import Saving, write_arrays
 from distgpu.runtime.settings import memory_limit
 from distgpu.runtime.shelf_keeper import ShelfKeeper
 from distgpu.runtime.shelves import RowResults, results_on_host, runs
@@ -32,10 +30,7 @@ MESSAGE_BYTES = 32 << 20
 class Output(NamedTuple):
     """A saved result that a job writes as it ends."""
 
-    path: str | os.PathLike[str]
-    storage_options: StorageOptions
-    kind: str
-    parameters: Mapping[str, Any]
+    saving: Saving
     names: Sequence[str]
     """Of the per-row results, in their order."""
     values: Callable[[Any], dict[str, Any]]
@@ -81,7 +76,7 @@ def _save(
     from distgpu.formats.saved import write_result
     from distgpu.runtime.checkpoint import folder_beside
 
-    path, options, kind, parameters, names, values_of, arrays_of, form = output
+    (path, options, kind, parameters), names, values_of, arrays_of, form = output
     n_rows, step = job.rows.shape[0], chunk_rows(1, job.work, memory_limit())
     values: dict[str, Any] = {}
     with ExitStack() as stack:

@@ -21,7 +21,7 @@ from distgpu.runtime.settings import JobSettings, memory_limit
 from distgpu.runtime.shelf_keeper import ShelfKeeper
 from distgpu.runtime.shelves import RowResults, results_on_host, runs
 from distgpu.runtime.table import ShelvedCall, Table
-from distgpu.runtime.watch import Watch, releasing_on_error
+from distgpu.runtime.watch import releasing_on_error
 
 if TYPE_CHECKING:
     from distgpu.runtime.checkpoint import Checkpoint
@@ -67,8 +67,8 @@ def run_lazily(
 ) -> tuple[Any, tuple[Any, ...]]:
     (n_rows, width), work = job.rows.shape, job.work
     step = chunk_rows(width * job.rows.dtype.itemsize, work, memory_limit())
-    with Watch(client) as watch, coordinating(client, job) as coordinator:
-        shares = coordinator.place()
+    with coordinating(client, job) as coordinator:
+        watch, shares = coordinator.watch, coordinator.place()
         require_room_on(shares.values(), n_rows * work.result_bytes)
         again = coordinator.job._replace(work=work._replace(needs_results=False))
         recipe = _Recipe(again, call, checkpoint, JobSettings.current())

@@ -201,10 +201,8 @@ class Shelves:
                 labels = labels_of(own)
                 order, added = xp.argsort(labels, kind="stable"), counted(labels)
                 shifts, places = xp.asarray(filled - (added.cumsum() - added)), xp.empty_like(order)
-                places[order], filled = (
-                    xp.arange(len(labels)) + shifts[labels[order]],
-                    filled + added,
-                )
+                places[order] = xp.arange(len(labels)) + shifts[labels[order]]
+                filled = filled + added
                 yield own, places
 
         return edges, placed(edges[:-1] + counts[: self._peers.rank].sum(axis=0))

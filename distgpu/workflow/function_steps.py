@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from distgpu.formats.location import Location
-from distgpu.formats.saved import SavedResult
 from distgpu.neighbors.results import Request
 from distgpu.runtime.job import Job
 from distgpu.runtime.saving import save_arrays
@@ -16,12 +15,14 @@ from distgpu.workflow.arguments import (
     per_row_shapes,
     promised,
 )
-from distgpu.workflow.inputs import Promise, saved_arrays
-from distgpu.workflow.operation import Arguments, Operation, Quality
+from distgpu.workflow.inputs import Promise
+from distgpu.workflow.operation import Arguments, Operation
 
 
 class Compute(Operation):
     """Call a function, and save the array or the tuple of arrays that it returns."""
+
+    returns_arrays = True
 
     def __init__(
         self,
@@ -51,9 +52,6 @@ class Compute(Operation):
         parameters = {key: v for key, v in arguments.items() if key not in ARRAY_DIMENSIONS}
         saved = save_arrays(target, self.call.__name__, parameters, arrays)
         return saved if len(saved) > 1 else saved[0]
-
-    def load(self, saved: SavedResult, quality: Quality) -> Any:
-        return saved_arrays(saved, self.per_row)
 
     def figures(self, result: Any) -> dict[str, str]:
         return {

@@ -33,7 +33,6 @@ from distgpu.workflow.inputs import (
     Input,
     Promise,
     Several,
-    saved_arrays,
     stand_ins,
 )
 from distgpu.workflow.operation import Arguments, Operation, Quality
@@ -181,6 +180,7 @@ class _Query(Operation):
 
 class Search(_Query):
     method, call, per_row = "search", Index.search, ("distances", "ids")
+    returns_arrays = True
 
     def numbered(self, arguments: Arguments) -> dict[str, Input | None]:
         """The rows that `ids` numbers. Unknown for a saved index, or one that steps added to."""
@@ -198,9 +198,6 @@ class Search(_Query):
 
     def run(self, arguments: Arguments, target: Location, checkpoints: Location) -> Any:
         return self._ask(arguments, out=target.url, storage_options=target.options)
-
-    def load(self, saved: SavedResult, quality: Quality) -> Any:
-        return saved_arrays(saved, self.per_row)
 
     def figures(self, result: Any) -> dict[str, str]:
         return {"queries": "{:,}, with k={:,}".format(*result[1].shape)}

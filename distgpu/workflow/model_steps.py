@@ -6,7 +6,6 @@ from typing import Any
 from sklearn.base import is_classifier
 
 from distgpu.formats.location import Location
-from distgpu.formats.saved import SavedResult
 from distgpu.runtime.job import Job
 from distgpu.runtime.saving import save_arrays
 from distgpu.workflow.arguments import (
@@ -21,8 +20,8 @@ from distgpu.workflow.arguments import (
     require_width,
 )
 from distgpu.workflow.checks import within
-from distgpu.workflow.inputs import Promise, saved_arrays
-from distgpu.workflow.operation import Arguments, Operation, Quality
+from distgpu.workflow.inputs import Promise
+from distgpu.workflow.operation import Arguments, Operation
 from distgpu.workflow.scope import Scope
 
 
@@ -99,6 +98,8 @@ class FitToLabels(Fit):
 class Apply(Operation):
     """Call a fitted model's method, and save the array that it returns."""
 
+    returns_arrays = True
+
     def __init__(self, example: type, method: str, array: str) -> None:
         """Any model's method has the signature of the example's."""
         self._example, self._method, self.per_row = example, method, [array]
@@ -126,9 +127,6 @@ class Apply(Operation):
         result = call_with(getattr(arguments["model"], self._method), arguments, ["model"])
         parameters = {"classifier": True} if is_classifier(arguments["model"]) else {}
         return save_arrays(target, self._method, parameters, {self.per_row[0]: result})[0]
-
-    def load(self, saved: SavedResult, quality: Quality) -> Any:
-        return saved_arrays(saved, self.per_row)
 
     def figures(self, result: Any) -> dict[str, str]:
         return {"rows": f"{len(result):,}"}

@@ -8,7 +8,7 @@ from distgpu.formats.saved import SavedResult
 from distgpu.loading import from_saved
 from distgpu.runtime.job import Job
 from distgpu.workflow.arguments import PARQUET_KEY, Parameters, function_parameters, read_arguments
-from distgpu.workflow.inputs import Input, Promise
+from distgpu.workflow.inputs import Input, Promise, saved_arrays
 from distgpu.workflow.scope import Scope
 
 Arguments = Mapping[str, Any]
@@ -21,6 +21,8 @@ class Operation:
     """Whether the job is not run as one, but by Dask tasks while its results are saved."""
     per_row: Sequence[str] = ()
     """The saved arrays that have a part for each row of `rows_key`."""
+    returns_arrays = False
+    """Whether those arrays are all that the step returns, and not a model or a graph."""
     rows_key = "data"
     row_numbers: str | None = None
     """Which of those arrays, if any, holds numbers of the rows of `data`."""
@@ -67,7 +69,7 @@ class Operation:
 
     def load(self, saved: SavedResult, quality: Quality) -> Any:
         """What `run` returned, for a step that is skipped."""
-        return from_saved(saved)
+        return saved_arrays(saved, self.per_row) if self.returns_arrays else from_saved(saved)
 
     def figures(self, result: Any) -> dict[str, str]:
         """The result's lines in the closing summary and the report."""

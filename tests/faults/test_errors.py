@@ -6,7 +6,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from distributed import futures_of, wait
+from distributed import futures_of, secede, wait
 
 import distgpu
 from distgpu.backend.select import resolve_backend
@@ -156,6 +156,7 @@ def test_returned_arrays_survive_the_loss_of_every_worker(fleet, client, path, f
 
 def _fail_first_or_wait(chunk, trap):
     """The first chunk fails once another is being made, and the others wait for the test."""
+    secede()  # Dask may give both to one worker
     if chunk[0] == 0:
         eventually(lambda: (trap.folder / "begun").exists())
         raise RuntimeError("the first chunk")

@@ -101,7 +101,7 @@ class Network:
         with_rows = whole is rows or whole.home is Home.LAZY or saving is not None
         job = jobs.building_job(whole, spec, companions, with_rows)
         names, grown = list(jobs.result_types(whole, spec, with_rows)), replace(self, dtype=dtype)
-        output = saving and Output(*saving, names, grown._values, form=lambda stored: stored)
+        output = saving and Output(saving, names, grown._values, form=lambda stored: stored)
         parameters = self.design._asdict() | {"metric": self.metric.name, "earlier": self.n_rows}
         summit, arrays = run_shelved(
             job,

@@ -96,7 +96,7 @@ class Lists:
             return [Source.of(rows, filled.digests)]
 
         output = saving and Output(
-            *saving,
+            saving,
             ENTRY_NAMES[: len(job.work.results)],
             values=lambda filled: values_of(quantizer, sources(filled)),
             arrays=lambda filled: model_arrays(quantizer, [filled.sizes], sources(filled)),
