@@ -67,6 +67,7 @@ def run_command(line):
         with (
             mock.patch("signal.signal"),
             mock.patch("logging.disable"),
+            mock.patch("gc.freeze"),
             mock.patch.dict(os.environ),
             warnings.catch_warnings(),
         ):
