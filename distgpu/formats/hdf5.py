@@ -182,7 +182,8 @@ class _DeflatedRows(Hdf5Rows):
         rows = (slice(start, start + len(out)), *map(slice, [0], self.shape[1:]))
         for region in list(array.iter_chunks(rows)):
             corner = tuple(own.start - own.start % n for own, n in zip(region, shape, strict=True))
-            skipped_filters, packed = array.id.read_direct_chunk(corner)
+            with h5py._objects.phil:  # h5py's own lock, which older versions omit for this call
+                skipped_filters, packed = array.id.read_direct_chunk(corner)
             part = part_of(out, start, region)
             if skipped_filters:
                 part[...] = array[region]
