@@ -3,6 +3,7 @@
 import io
 import math
 import struct
+import threading
 
 import numpy as np
 
@@ -24,6 +25,8 @@ _LEAST_RUN_BYTES = 256 << 10
 _MOST_CHECKED_ROWS = 1 << 15
 """Checking their widths takes too little memory to count."""
 _WIDTH = np.dtype("<i4")
+_parsing = threading.Lock()
+"""NumPy reads a header with `ast`, which in Python 3.11 can fail if two threads use it at once."""
 
 
 class RawRows(FileRows):
@@ -106,7 +109,8 @@ def open_npy(file: File, request: Request) -> Opened:
         read = (
             np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
         )
-        shape, is_fortran, stored = read(head)
+        with _parsing:
+            shape, is_fortran, stored = read(head)
     except ValueError as error:
         raise file.damaged(error) from None
     if stored.hasobject:

@@ -1,6 +1,8 @@
+import ast
 import io
 import pickle
 import threading
+import time
 
 import fsspec
 import numpy as np
@@ -171,3 +173,17 @@ def test_files_on_s3(tmp_path, bucket):
             upload(write(tmp_path, name, X), bucket), storage_options={"anon": False}
         )
         assert_array_equal(found[7:], X[7:])
+
+
+def test_npy_headers_are_parsed_one_at_a_time(tmp_path, monkeypatch):
+    def parse(header):
+        inside.append(header)
+        time.sleep(0.001)  # as when the garbage collector lets another thread run
+        assert len(inside) == 1
+        return original(inside.pop())
+
+    for part in range(16):
+        np.save(tmp_path / f"{part}.npy", np.ones((2, 3)))
+    inside, original = [], ast.literal_eval
+    monkeypatch.setattr(ast, "literal_eval", parse)
+    assert distgpu.open(tmp_path).shape == (32, 3)
