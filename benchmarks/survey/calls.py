@@ -31,6 +31,7 @@ class Call(NamedTuple):
 LARGE, GRAPH, MODEL = (20_000, 1_000_000), (10_000, 300_000), (2_000, 50_000)
 _PAIRS, _SEARCH = {"data": "X", "Y": "queries"}, {"queries": "queries"}
 _SPECTRAL = {"affinity": "nearest_neighbors", "n_neighbors": NEIGHBOURS}
+_LLOYD = {"n_clusters": 200, "init": "random", "max_iter": 20, "tol": 0}  # as the peers start
 _ALL = [
     Call("nearest", None, LARGE, {}, _PAIRS),
     Call("knn", "knn", LARGE, {"k": K}, _SEARCH | {"data": "X"}),
@@ -38,7 +39,7 @@ _ALL = [
     Call("pairwise_kernels", "pairwise_kernels", (10_000, 50_000), {"metric": "rbf"}, _PAIRS),
     Call("knn_graph", "knn_graph", GRAPH, {"k": NEIGHBOURS}),
     Call("find_duplicates", "find_duplicates", GRAPH, {"threshold": 0.95}),
-    Call("KMeans", "kmeans", LARGE, {"n_clusters": 200, "max_iter": 20, "tol": 0}),
+    Call("KMeans", "kmeans", LARGE, _LLOYD),
     Call("KMeans.predict", None, None),
     Call("IVFFlat", "ivf_flat", LARGE),
     Call("IVFFlat.search", None, None, {"k": K, "n_probes": PROBES}, _SEARCH),
