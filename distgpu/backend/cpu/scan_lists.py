@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from distgpu.backend.cpu import scan_search
 from distgpu.backend.cpu.device import BLOCK_VALUES, blocks, borrowing, compiled, side_by_side
 from distgpu.backend.cpu.least import least
 from distgpu.backend.cpu.reference import reference
@@ -140,6 +141,8 @@ def _floors(bounds: np.ndarray, decoder: Decoder, metric: Metric) -> np.ndarray:
 def scan_lists(
     lists: Inverted, queries: np.ndarray, probes: np.ndarray, k: int, length: int, metric: Metric
 ) -> tuple[Neighbours, np.ndarray]:
+    if scan_search.pays_in_lists(lists, probes, k):
+        return scan_search.in_lists(lists, queries, probes, k, metric), np.empty(0, np.int64)
     decoder, precision, (count, n_probes) = lists.decoder, lists.decoder.precision, probes.shape
     starts = np.pad(np.diff(lists.edges)[probes].cumsum(axis=1), ((0, 0), (1, 0)))
     bounds = np.full((count, max(length, starts.max())), np.inf, precision.dtype)
