@@ -1,9 +1,6 @@
 """The backends and the one cluster that all tests share."""
 
 import os
-import subprocess
-import sys
-from contextlib import ExitStack
 
 import dask.config
 import pytest
@@ -11,9 +8,7 @@ from distributed import Client
 from hypothesis import HealthCheck, settings
 
 from distgpu.backend.select import count_gpus
-from distgpu.runtime.local_cluster import LOOPBACK, local_cluster
-
-WORKERS = 3
+from tests import shared_cluster
 
 if not count_gpus():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -38,28 +33,15 @@ def backend(request):
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    """Three worker processes: a LocalCUDACluster where there is a GPU, else a LocalCluster."""
-    with ExitStack() as stack:
-        with dask.config.set({"distgpu.backend": "auto"}):
-            cluster = stack.enter_context(local_cluster(min(count_gpus(), WORKERS) or WORKERS))
-        for _ in range(WORKERS - len(cluster.workers)):
-            # LocalCUDACluster gives each GPU one worker, so the others join it from outside.
-            command = [sys.executable, "-c", "from dask_cuda.cli import worker; worker()"]
-            options = ["--host", LOOPBACK, "--dashboard-address", f"{LOOPBACK}:0"]
-            process = subprocess.Popen(
-                [*command, cluster.scheduler_address, *options],
-                env=os.environ
-                | {"CUDA_VISIBLE_DEVICES": os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]},
-            )
-            stack.callback(process.wait)
-            stack.callback(process.terminate)
-        yield cluster
+def scheduler_address():
+    """A cluster of three worker processes."""
+    with shared_cluster.running() as address:
+        yield address
 
 
 @pytest.fixture
-def client(cluster):
+def client(scheduler_address):
     """The current client. Even small inputs are spread over all its workers."""
-    with Client(cluster) as client, dask.config.set({"distgpu.min-task-time": 0}):
-        client.wait_for_workers(WORKERS, timeout=120)
+    with Client(scheduler_address) as client, dask.config.set({"distgpu.min-task-time": 0}):
+        client.wait_for_workers(shared_cluster.WORKERS, timeout=120)
         yield client

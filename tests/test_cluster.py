@@ -21,8 +21,8 @@ from distgpu.runtime import placement, progress
 from distgpu.runtime.inputs import as_input
 from distgpu.runtime.job import Job, Work
 from distgpu.runtime.jobs import run
-from tests.conftest import WORKERS
 from tests.oracles import assert_same_arrays, assert_same_fit, gaussian, store
+from tests.shared_cluster import WORKERS
 
 X = gaussian(2000) * np.logspace(-3, 3, 2000, dtype=np.float32)[:, None]
 WEIGHTS = np.random.default_rng(1).uniform(-1, 5, len(X)).clip(0)
@@ -187,8 +187,8 @@ def test_workers_write_every_row_when_shards_and_chunks_differ(client, monkeypat
     assert_same_fit(model, expected)
 
 
-def test_a_pickled_model_outlives_its_client(client, cluster):
-    with Client(cluster):
+def test_a_pickled_model_outlives_its_client(client, scheduler_address):
+    with Client(scheduler_address):
         pickled = pickle.dumps(KMeans(4, max_iter=2).fit(da.from_array(X)))
     assert_same_fit(pickle.loads(pickled), KMeans(4, max_iter=2).fit(X))
 
@@ -315,8 +315,8 @@ def test_a_lone_worker_reports_its_rounds(client):
     assert [event[:3] for event in events[-3:]] == [("rounds", done, 3) for done in (1, 2, 3)]
 
 
-def test_saving_after_the_client_has_closed_says_so(cluster, tmp_path):
-    with Client(cluster):
+def test_saving_after_the_client_has_closed_says_so(scheduler_address, tmp_path):
+    with Client(scheduler_address):
         model = KMeans(3).fit(da.from_array(gaussian(100)))
     with pytest.raises(ValueError, match="while that client is the current one"):
         model.save(tmp_path / "model")

@@ -1,7 +1,6 @@
 """Exact neighbours, against a stable sort of the whole matrix."""
 
 import sys
-import tracemalloc
 
 import dask.config
 import numpy as np
@@ -18,6 +17,7 @@ from distgpu.backend.precision import FLOAT64
 from distgpu.backend.protocol import Rows
 from tests.matrix_oracles import true_distances
 from tests.oracles import assert_same_arrays, backend_matrix, gaussian
+from tests.peaks import measuring
 from tests.test_pairwise import drawn
 
 X = gaussian(3000, 11)
@@ -142,12 +142,10 @@ def test_no_whole_matrix_is_held(counts):
     queries, data = (np.resize(X[:5], (count, 11)) for count in counts)
     with dask.config.set({"distgpu.memory-limit": "20MB", "distgpu.backend": "cpu"}):
         knn(queries[:9], data[:9], 3)
-        tracemalloc.start()
-        distances, _ = knn(queries, data, 3)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        with measuring() as peak:
+            distances, _ = knn(queries, data, 3)
     assert not distances.any()
-    assert peak < 20e6
+    assert peak[0] < 20e6
 
 
 @pytest.mark.parametrize("k", [0, 3001, 2.0, True])

@@ -1,6 +1,5 @@
 """Queries and data in every form, in batches, and where their results go."""
 
-import tracemalloc
 from collections import Counter
 from functools import partial
 from unittest.mock import Mock
@@ -18,6 +17,7 @@ from tests.conftest import needs_gpu
 from tests.knn_jobs import BATCH, BATCH_BYTES, BATCHES, DATA, MODEL_BYTES, QUERIES, K
 from tests.knn_jobs import true_neighbours as truth
 from tests.oracles import assert_same_arrays, gaussian, store
+from tests.peaks import measuring
 
 
 def knn(queries, data, k=K, **options):
@@ -62,11 +62,9 @@ def test_the_client_never_holds_the_results(client, tmp_path, monkeypatch):
     monkeypatch.setattr(MODEL_BYTES, 50_000_000)
     path = store(tmp_path / "x", DATA)
     knn(path, path, 1)  # imports
-    tracemalloc.start()
-    found = knn(path, path, 1000)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < sum(array.nbytes for array in found) / 4
+    with measuring() as peak:
+        found = knn(path, path, 1000)
+    assert peak[0] < sum(array.nbytes for array in found) / 4
 
 
 def test_short_data_goes_to_the_queries(client, tmp_path):
@@ -148,11 +146,9 @@ def test_both_sides_may_exceed_the_limit(tmp_path, monkeypatch):
     paths = [store(tmp_path / name, rows, 64, compressors=None) for name, rows in sides.items()]
     with dask.config.set({"distgpu.memory-limit": "10MB", "distgpu.backend": "cpu"}):
         distgpu.knn(data[:9], data[:99], 1, out=tmp_path / "warm")
-        tracemalloc.start()
-        _, indices = distgpu.knn(*paths, 1, out=tmp_path / "found")
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert peak < 10e6 < data.nbytes
+        with measuring() as peak:
+            _, indices = distgpu.knn(*paths, 1, out=tmp_path / "found")
+    assert peak[0] < 10e6 < data.nbytes
     assert_same_arrays([indices], [order[:, None]])
 
 

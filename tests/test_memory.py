@@ -1,7 +1,6 @@
 """Rows stream within a limit, to the same bits as when they all fit."""
 
 import re
-import tracemalloc
 from contextlib import contextmanager
 
 import dask.array as da
@@ -28,6 +27,7 @@ from distgpu.runtime.memory import Demand, Device, NoRoomError, Plan, Room, make
 from distgpu.runtime.placement import Share, leg_rows
 from tests.conftest import needs_gpu
 from tests.oracles import assert_same_arrays, assert_same_fit, gaussian, store
+from tests.peaks import measuring
 
 X = gaussian(6000, 24) * np.logspace(-2, 2, 6000, dtype=np.float32)[:, None]
 WEIGHTS = np.random.default_rng(1).uniform(-1, 5, len(X)).clip(0)
@@ -199,26 +199,6 @@ def test_a_process_near_its_limit_still_runs_a_small_job(monkeypatch, tmp_path):
     with dask.config.set({"distgpu.backend": "cpu"}):
         found = distgpu.nearest(store(tmp_path / "x", X), X[:9])
         assert_same_arrays(found, distgpu.nearest(X, X[:9]))
-
-
-@contextmanager
-def measuring(backend):
-    """Yields a list that gets the peak: all that a new pool took from the GPU, or NumPy's."""
-    peak = []
-    if backend == "gpu":
-        import cupy
-
-        pool = cupy.cuda.MemoryPool()
-        with cupy.cuda.using_allocator(pool.malloc):
-            yield peak
-        peak.append(pool.total_bytes())
-        return
-    tracemalloc.start()
-    try:
-        yield peak
-        peak.append(tracemalloc.get_traced_memory()[1])
-    finally:
-        tracemalloc.stop()
 
 
 def fit(**options):

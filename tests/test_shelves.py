@@ -28,6 +28,7 @@ from distgpu.workflow.preview import Preview
 from distgpu.workflow.preview_text import describe_previews
 from tests.conftest import needs_gpu
 from tests.oracles import assert_same_arrays, store
+from tests.peaks import measuring
 from tests.shelved_jobs import (
     METHODS,
     X,
@@ -38,7 +39,6 @@ from tests.shelved_jobs import (
     request_of,
     undisturbed,
 )
-from tests.test_memory import measuring
 
 GB = 1 << 30
 

@@ -1,7 +1,6 @@
 """Matrices between sparse rows, against SciPy and scikit-learn in float64 on the dense rows."""
 
 import copy
-import tracemalloc
 
 import dask.array as da
 import dask.config
@@ -18,6 +17,7 @@ from distgpu.backend.metrics import DISTANCES
 from tests.conftest import needs_gpu
 from tests.matrix_oracles import DISTRIBUTIONS, assert_true_distances
 from tests.oracles import store
+from tests.peaks import measuring
 
 
 def drawn(seed, count, width, metric, dtype=np.float32, scale=1, offset=0):
@@ -165,12 +165,10 @@ def test_the_limit_bounds_the_peak(metric, shape):
     rows = sparse.random_array((count, 1000), density=density, format="csr", rng=0)
     others = rows[:length]
     with dask.config.set({"distgpu.backend": "cpu", "distgpu.memory-limit": 3_000_000}):
-        pairwise_distances(rows[:2], metric=metric)
-        tracemalloc.start()
-        found = pairwise_distances(rows, others, metric)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert peak - found.nbytes < 3_000_000
+        pairwise_distances(rows, others, metric)  # imports and compiles
+        with measuring() as peak:
+            found = pairwise_distances(rows, others, metric)
+    assert peak[0] - found.nbytes < 3_000_000
 
 
 def test_a_stored_side_is_made_sparse_in_blocks(backend, monkeypatch, tmp_path):

@@ -1,7 +1,5 @@
 """Neighbours among sparse rows, against SciPy and scikit-learn in float64."""
 
-import tracemalloc
-
 import dask.array as da
 import dask.config
 import numpy as np
@@ -15,6 +13,7 @@ from distgpu.backend.metrics import DISTANCES
 from tests.conftest import needs_gpu
 from tests.matrix_oracles import assert_true_distances, true_distances
 from tests.oracles import assert_same_arrays, store
+from tests.peaks import measuring
 from tests.test_sparse import drawn
 
 
@@ -93,12 +92,10 @@ def test_a_million_columns(backend, metric):
 def test_the_limit_bounds_the_peak(k):
     rows = sparse.random_array((1500, 1000), density=0.005, format="csr", rng=0)
     with dask.config.set({"distgpu.backend": "cpu", "distgpu.memory-limit": 3_000_000}):
-        knn(rows[:2], rows[:2], 1)
-        tracemalloc.start()
-        found = knn(rows, rows, k)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert peak - sum(array.nbytes for array in found) < 3_000_000
+        knn(rows, rows, k)  # imports and compiles
+        with measuring() as peak:
+            found = knn(rows, rows, k)
+    assert peak[0] - sum(array.nbytes for array in found) < 3_000_000
 
 
 def test_what_cannot_fit_is_refused_with_its_size(backend):

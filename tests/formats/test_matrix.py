@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import tracemalloc
 from contextlib import suppress
 
 import dask.array as da
@@ -22,6 +21,7 @@ from distgpu.formats.manifest import ROOT
 from distgpu.formats.saved import read_result, remove_result, write_result
 from distgpu.runtime.saving import write_array
 from tests.formats.helpers import assert_holds_only, files, overwrite, rows, save
+from tests.peaks import measuring
 
 X, Y = rows((50, 3)), rows((7, 3), seed=1)
 
@@ -186,13 +186,8 @@ def test_a_million_columns_are_written_block_by_block(tmp_path):
     matrix = da.ones((48, 1_000_000), chunks=(1, -1), dtype="f4").map_blocks(np.copy)
     tasks = []
     counting = Callback(pretask=lambda key, *_: tasks.append(key))
-    tracemalloc.start()
-    try:
-        with dask.config.set(num_workers=2), counting:
-            saved = write_array(tmp_path / "matrix", matrix)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < matrix.nbytes / 6
+    with dask.config.set(num_workers=2), counting, measuring() as peak:
+        saved = write_array(tmp_path / "matrix", matrix)
+    assert peak[0] < matrix.nbytes / 6
     assert len(tasks) < 2 * matrix.npartitions
     assert saved.min().compute() == 1

@@ -26,7 +26,7 @@ def small_pieces_and_no_allowances(monkeypatch):
 
 
 def is_within_overhead(source, most_kept=np.inf):
-    """It may try again, since other threads are traced too, such as a scheduler's."""
+    """It may try again, since a first read imports, and every thread is traced."""
     bounds = source.overhead + UNCOUNTED, most_kept
     return any(np.less_equal(measure(source), bounds).all() for _ in range(30))
 

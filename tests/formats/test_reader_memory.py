@@ -1,6 +1,8 @@
 """Each reader's stated overhead against what Python and Arrow allocate for it."""
 
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import dask.config
 import numpy as np
@@ -13,24 +15,38 @@ from tests.formats.writers import WRITERS, upload
 
 UNCOUNTED = 64 << 10
 X = np.random.default_rng(0).standard_normal((6000, 64)).astype(np.float32)
-POOLS = []
+POOLS = [pa.default_memory_pool()]
 """Arrow may still hold buffers of a pool, which must outlive them."""
+
+
+@pytest.fixture(scope="module")
+def traced_process():
+    """Its tracing never stops: that can crash CPython while a thread of Arrow's awaits the GIL."""
+    with ProcessPoolExecutor(1, get_context("spawn"), start_tracing) as process:
+        yield process
+
+
+def start_tracing():
+    """Once this module is imported, which is slow under a trace."""
+    tracemalloc.start()
 
 
 def peak_of(rows):
     piece = rows.pieces()[0]
     out = np.empty((len(piece), *rows.shape[1:]), rows.dtype)
     rows._read(piece.start, piece.stop, out)  # It may import something.
-    usual = pa.default_memory_pool()
-    POOLS.append(pool := pa.proxy_memory_pool(usual))
+    POOLS.append(pool := pa.proxy_memory_pool(POOLS[0]))
     pa.set_memory_pool(pool)
-    tracemalloc.start()
-    try:
-        rows._read(piece.start, piece.stop, out)
-        return tracemalloc.get_traced_memory()[1] + pool.max_memory()
-    finally:
-        tracemalloc.stop()
-        pa.set_memory_pool(usual)
+    tracemalloc.clear_traces()
+    rows._read(piece.start, piece.stop, out)
+    return tracemalloc.get_traced_memory()[1] + pool.max_memory()
+
+
+def peaks_and_overheads(path, folder):
+    path = upload(path, folder) if "://" in folder else path
+    whole = distgpu.open(path)
+    forms = whole, whole[::2], whole[::-1], distgpu.open(path, dtype="float16")
+    return [(peak_of(rows), rows.reading().overhead) for rows in forms]
 
 
 @pytest.mark.parametrize(
@@ -40,14 +56,11 @@ def peak_of(rows):
         *("gzip.h5", "wide.csv", "c.npy", "fortran.npy", "rows.fvecs"),
     ],
 )
-def test_overhead_bounds_the_peak(tmp_path, folder, name):
+def test_overhead_bounds_the_peak(traced_process, tmp_path, folder, name):
     options = {"group": 4000} if name.endswith(("parquet", "feather", "arrow")) else {}
     WRITERS[name](path := tmp_path / name, X[:1000] if "csv" in name else X, **options)
-    path = upload(path, folder) if "://" in folder else path
-    whole = distgpu.open(path)
-    for rows in whole, whole[::2], whole[::-1], distgpu.open(path, dtype="float16"):
-        # Other threads are traced too, such as a scheduler's.
-        assert any(peak_of(rows) <= rows.reading().overhead + UNCOUNTED for _ in range(30))
+    for peak, overhead in traced_process.submit(peaks_and_overheads, path, folder).result():
+        assert peak <= overhead + UNCOUNTED
 
 
 def test_parquet_is_streamed_under_a_limit(tmp_path):

@@ -1,7 +1,5 @@
 """Workers, memory limits and failures change no bit of HDBSCAN's results."""
 
-import tracemalloc
-
 import dask.array as da
 import dask.config
 import numpy as np
@@ -15,6 +13,7 @@ from distgpu.runtime.jobs import preview
 from tests.faults.jobs import Events
 from tests.hdbscan.helpers import outcome, patches
 from tests.oracles import assert_same_arrays
+from tests.peaks import measuring
 from tests.shelved_jobs import limited
 
 X = patches(900, 3).round(1).astype(np.float32)
@@ -59,13 +58,9 @@ def test_the_least_memory_is_enough_and_less_is_refused(kind):
         data = distgpu.knn_graph(X, 30) if kind == "graph" else data
         expected = outcome(model := HDBSCAN(metric=kind.replace("graph", "l2")).fit(data))
         least = preview(model.jobs_for_fit(data)[0])["this process"][1].least_bytes
-        tracemalloc.start()
-        try:
-            with limited(least):
-                model.fit(data)
-            assert tracemalloc.get_traced_memory()[1] <= least
-        finally:
-            tracemalloc.stop()
+        with limited(least), measuring() as peak:
+            model.fit(data)
+        assert peak[0] <= least
         assert_same_arrays(outcome(model), expected)
         with limited(least // 2), pytest.raises(MemoryError):
             model.fit(data)

@@ -1,7 +1,6 @@
 """Workers, memory limits and faults change neither a graph index nor what it finds."""
 
 import os
-import tracemalloc
 from functools import cache
 
 import dask.array as da
@@ -23,6 +22,7 @@ from tests.faults.jobs import SETTINGS, Events
 from tests.index.test_graph_index import arrays_of
 from tests.neighbors.helpers import structured
 from tests.oracles import assert_same_arrays, store
+from tests.peaks import measuring
 from tests.shelved_jobs import embedded, limited
 
 X, QUERIES = structured(2600), structured(2620)[2600:]
@@ -134,9 +134,6 @@ def test_an_index_of_thrice_the_limit_stays_within_it(tmp_path, metric):
     queries = rows[:100]
     with limited(limit), dask.config.set({"distgpu.backend": "cpu"}):
         calls("warm", second)
-        tracemalloc.start()
-        try:
+        with measuring() as peak:
             calls("whole", first)
-            assert tracemalloc.get_traced_memory()[1] <= limit
-        finally:
-            tracemalloc.stop()
+        assert peak[0] <= limit

@@ -19,8 +19,8 @@ from tests.faults.jobs import Events
 from tests.index.helpers import assert_same_index
 from tests.index.test_ivf import QUERIES, X, small_pq
 from tests.oracles import assert_same_arrays, gaussian, store
+from tests.peaks import measuring
 from tests.shelved_jobs import limited
-from tests.test_memory import measuring
 
 IDS = 2**62 - np.arange(len(X))
 MAKERS = {

@@ -112,8 +112,10 @@ def test_one_checkpoint_folder_serves_calls_that_differ(backend, tmp_path):
         )
 
 
-def test_a_graph_that_a_cluster_holds_is_the_same_and_outlives_it_once_saved(tmp_path, cluster):
-    with Client(cluster):
+def test_a_graph_that_a_cluster_holds_is_the_same_and_outlives_it_once_saved(
+    tmp_path, scheduler_address
+):
+    with Client(scheduler_address):
         graph = knn_graph(store(tmp_path / "x", X), 5)
         pickled = pickle.dumps(graph)
         graph.save(tmp_path / "graph")

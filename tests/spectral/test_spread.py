@@ -1,7 +1,5 @@
 """Workers, memory limits and faults change no bit of a spectral result."""
 
-import tracemalloc
-
 import dask.array as da
 import dask.config
 import numpy as np
@@ -17,6 +15,7 @@ from tests.faults import traps
 from tests.faults.fleet import Fleet
 from tests.faults.jobs import SETTINGS, Events
 from tests.oracles import assert_same_arrays, gaussian
+from tests.peaks import measuring
 from tests.shelved_jobs import limited
 from tests.spectral.helpers import cycle, graph_of
 
@@ -133,10 +132,6 @@ def test_the_peak_is_within_the_plan(small, case):
     model.set_params(eigen_tol=0.03 if case == "wide" else 0.3)  # later rounds take no more
     with dask.config.set({"distgpu.backend": "cpu"}):
         least = preview(model.fit(X).jobs_for_fit(X)[0])["this process"][1].least_bytes
-        tracemalloc.start()
-        try:
-            with limited(least):
-                model.fit(X)
-            assert tracemalloc.get_traced_memory()[1] <= least
-        finally:
-            tracemalloc.stop()
+        with limited(least), measuring() as peak:
+            model.fit(X)
+        assert peak[0] <= least

@@ -1,7 +1,6 @@
 """Workers, memory, the cache and faults change no bit of an SVC."""
 
 import os
-import tracemalloc
 
 import dask.array as da
 import dask.config
@@ -18,6 +17,7 @@ from tests.faults import traps
 from tests.faults.fleet import Fleet
 from tests.faults.jobs import SETTINGS, Events
 from tests.oracles import assert_same_arrays
+from tests.peaks import measuring
 from tests.shelved_jobs import limited
 from tests.svm.helpers import classes, outcome
 
@@ -88,34 +88,24 @@ def test_the_least_memory_is_enough_and_gives_the_same(k, width):
         least = preview(model.job_for_fit(lazy, y))["this process"][1].least_bytes
         with limited(least - 1), pytest.raises(MemoryError, match="trains a pair of classes"):
             model.fit(lazy, y)
-        tracemalloc.start()
-        try:
-            with limited(least):
-                model.fit(lazy, y)
-            assert tracemalloc.get_traced_memory()[1] <= least
-        finally:
-            tracemalloc.stop()
+        with limited(least), measuring() as peak:
+            model.fit(lazy, y)
+        assert peak[0] <= least
         assert_same_arrays(outcome(model, X[:50]), expected)
         assert_array_equal(model.decision_function(X)[7:50], expected[-2][7:])
 
 
 def test_planning_a_linear_model_s_predictions_holds_no_rows():
     X, y = da.zeros((100_000, 1000), dtype=np.float32), np.arange(100_000) % 2
-    tracemalloc.start()
-    try:
+    with measuring() as peak:
         SVC(kernel="linear").as_if_fitted(X, y).job_for_predict(X)
-        assert tracemalloc.get_traced_memory()[1] < X.nbytes / 10
-    finally:
-        tracemalloc.stop()
+    assert peak[0] < X.nbytes / 10
 
 
 def test_a_linear_model_s_normals_take_no_copy_of_its_vectors():
     X, y = classes(300, 2, np.float32, 4000)
     model = SVC(kernel="linear").fit(X, y)
-    tracemalloc.start()
-    try:
+    with measuring() as peak:
         normals = model.coef_
-        assert tracemalloc.get_traced_memory()[1] < model.support_vectors_.nbytes
-    finally:
-        tracemalloc.stop()
+    assert peak[0] < model.support_vectors_.nbytes
     assert_allclose(normals, model.dual_coef_ @ model.support_vectors_, atol=1e-12)

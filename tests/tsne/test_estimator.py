@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import tracemalloc
 
 import dask.array as da
 import dask.config
@@ -23,6 +22,7 @@ from tests.faults import traps
 from tests.faults.fleet import Fleet
 from tests.faults.jobs import SETTINGS, Events
 from tests.oracles import gaussian, store
+from tests.peaks import measuring
 from tests.shelved_jobs import limited
 from tests.workflow.helpers import read_record, write_array, write_workflow
 from workflows.prepare_data import load_fashion_mnist
@@ -102,13 +102,9 @@ def test_the_peak_is_within_the_plan_and_less_is_refused_at_once(method, count):
     with dask.config.set({"distgpu.backend": "cpu"}):
         graph = distgpu.knn_graph(rows, 16 if method == "fft" else count - 1)
         least = preview(model.fit(graph).jobs_for_fit(graph)[0])["this process"][1].least_bytes
-        tracemalloc.start()
-        try:
-            with limited(least):
-                model.fit(graph)
-            assert tracemalloc.get_traced_memory()[1] <= least
-        finally:
-            tracemalloc.stop()
+        with limited(least), measuring() as peak:
+            model.fit(graph)
+        assert peak[0] <= least
         refusal = pytest.raises(MemoryError, match="on one device")
         with limited(least - 1), progress.listening(events.append), refusal:
             model.fit(rows)

@@ -1,7 +1,5 @@
 """Threads, workers, memory limits and faults change no bit of a layout."""
 
-import tracemalloc
-
 import dask.array as da
 import dask.config
 import numpy as np
@@ -13,6 +11,7 @@ from distgpu import UMAP, Graph
 from distgpu.runtime import progress
 from distgpu.runtime.jobs import preview
 from tests.oracles import gaussian
+from tests.peaks import measuring
 from tests.shelved_jobs import limited
 from tests.spectral.helpers import graph_of
 
@@ -76,13 +75,9 @@ def test_the_peak_is_within_the_plan_and_less_is_refused(k, width):
         least = preview(model.fit(graph).jobs_for_fit(graph)[0])["this process"][1].least_bytes
         with limited(least - 1), pytest.raises(MemoryError, match="3,000 rows, which must stay"):
             model.fit(graph)
-        tracemalloc.start()
-        try:
-            with limited(least):
-                model.fit(graph)
-            assert tracemalloc.get_traced_memory()[1] <= least
-        finally:
-            tracemalloc.stop()
+        with limited(least), measuring() as peak:
+            model.fit(graph)
+        assert peak[0] <= least
 
 
 def test_a_layout_that_is_too_large_is_refused_before_the_search(monkeypatch):

@@ -47,11 +47,11 @@ def test_help_and_version_import_nothing_slow(option, text):
     assert not imported & {"numpy", "dask", "rich", "yaml"}
 
 
-def test_set_and_scheduler_override_the_file(tmp_path, rows, cluster):
+def test_set_and_scheduler_override_the_file(tmp_path, rows, scheduler_address):
     file = write_workflow(tmp_path, FIT | {"n_clusters": 9}, cluster={"scheduler_file": "gone"})
     settings = ["clusters.n_clusters=3", "clusters.tol=1e-3", "output='[red]x'"]
     options = [word for setting in settings for word in ("--set", setting)]
-    finished = run_forked("run", file, *options, "--scheduler", cluster.scheduler_address)
+    finished = run_forked("run", file, *options, "--scheduler", scheduler_address)
 
     assert finished.returncode == 0, finished.stderr
     model = distgpu.load(tmp_path / "[red]x/clusters")

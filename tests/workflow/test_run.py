@@ -4,6 +4,7 @@ import uuid
 import fsspec
 import numpy as np
 import pytest
+from distributed import Client
 from numpy.testing import assert_array_equal
 
 import distgpu
@@ -91,10 +92,11 @@ def test_the_current_client_is_used_and_left_open(tmp_path, rows, client):
 
 
 @pytest.mark.parametrize("key", ["address", "scheduler_file"])
-def test_a_named_scheduler_is_used_and_left_running(tmp_path, rows, cluster, key):
-    (tmp_path / "scheduler.json").write_text(json.dumps({"address": cluster.scheduler_address}))
-    value = cluster.scheduler_address if key == "address" else "scheduler.json"
+def test_a_named_scheduler_is_used_and_left_running(tmp_path, rows, scheduler_address, key):
+    (tmp_path / "scheduler.json").write_text(json.dumps({"address": scheduler_address}))
+    value = scheduler_address if key == "address" else "scheduler.json"
     results, places = run_and_place(write_workflow(tmp_path, FIT, PREDICT, cluster={key: value}))
     assert all("worker" in place for place in places)
     assert_array_equal(results["again"], results["clusters"].labels_)
-    assert cluster.status.name == "running"
+    with Client(scheduler_address) as client:
+        assert client.submit(abs, -1).result() == 1
