@@ -1,8 +1,11 @@
 """A graph's neighbour lists while it is built, and what a local join needs of them."""
 
-from typing import Any, NamedTuple, TypeAlias
+from types import ModuleType
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
+
+from distgpu.backend.selection import Neighbours
 
 Array: TypeAlias = Any
 """As in the protocol, which imports this file."""
@@ -21,6 +24,14 @@ class Lists(NamedTuple):
     costs: Array
     entries: Array
     """Twice the neighbour's id, and 1 more while it is new: while no join has had it."""
+
+    @classmethod
+    def empty(cls, xp: ModuleType, shape: tuple[int, int], dtype: np.dtype) -> Self:
+        return cls(xp.full(shape, np.inf, dtype), xp.full(shape, EMPTY))
+
+    def neighbours(self, xp: ModuleType) -> Neighbours:
+        """A short list ends in -1."""
+        return Neighbours(self.costs, xp.where(self.entries == EMPTY, -1, self.entries >> 1))
 
 
 class Standing(NamedTuple):

@@ -34,7 +34,7 @@ class ShelvedLists:
             shelf.write(own, self.backend.xp.full((1, 1), value, shelf.array.dtype))
 
     def read(self, own: range | Array) -> Neighbours:
-        return listed(self.backend.xp, self.costs.read(own), self.entries.read(own))
+        return Lists(self.costs.read(own), self.entries.read(own)).neighbours(self.backend.xp)
 
     def offer(self, rows: Array, offers: Neighbours) -> None:
         """Merge neighbours into the lists of these rows, wherever those are. -1 is nobody."""
@@ -46,11 +46,6 @@ class ShelvedLists:
         if len(own):
             with self.shelves.editing(own, self.costs, self.entries) as (places, lists):
                 self.backend.merge_lists(Lists(*lists), places, offers)
-
-
-def listed(xp: ModuleType, costs: Array, entries: Array) -> Neighbours:
-    """From `Lists`. A short one ends in -1."""
-    return Neighbours(costs, xp.where(entries == EMPTY, -1, entries >> 1))
 
 
 def pair_costs(

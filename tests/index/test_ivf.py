@@ -219,7 +219,7 @@ def test_batches_are_kept_only_for_refining_and_while_there_is_room(monkeypatch)
         index.add(batch)
         reference = weakref.ref(batch)
         del batch
-        gc.collect(1)
+        gc.collect()
         return reference() is not None
 
     assert not is_kept(IVFFlat(2).train(X))

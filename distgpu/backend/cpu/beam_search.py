@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from distgpu.backend.cpu.costs import Pairing, cost_span, pair_cost
+from distgpu.backend.cpu.costs import Pairing, pair_cost
 from distgpu.backend.cpu.device import blocks, borrowing, side_by_side
-from distgpu.backend.cpu.merge_lists import insert
+from distgpu.backend.cpu.merge_lists import insert, offer
 from distgpu.backend.links import Links
-from distgpu.backend.lists import EMPTY, Lists
+from distgpu.backend.lists import Lists
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Rows
 
@@ -38,9 +38,7 @@ def _walk(
             other = np.int64(link)
             if other >= 0 and seen[other & len(seen) - 1] != other:
                 seen[other & len(seen) - 1] = other
-                if cost_span(pairing, query, other)[0] <= costs[-1]:
-                    cost = pair_cost(pairing, query, other)
-                    place = min(place, insert(costs, entries, cost, other))
+                place = min(place, offer(costs, entries, pairing, query, other)[0])
 
 
 @borrowing
@@ -61,7 +59,7 @@ def beam_search(
     queries: Rows, rows: Rows, links: Links, width: int, probes: int, metric: Metric
 ) -> Lists:
     shape = len(queries.values), width
-    beams = Lists(np.full(shape, np.inf, rows.precision.dtype), np.full(shape, EMPTY))
+    beams = Lists.empty(np, shape, rows.precision.dtype)
 
     def search(start: int, stop: int) -> None:
         pairing, seen = Pairing.of(queries, rows, metric), np.empty(SEEN_SLOTS, np.int32)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from distgpu.backend.cpu.costs import Pairing, cost_span, pair_cost
 from distgpu.backend.cpu.device import borrowing
 from distgpu.backend.lists import EMPTY, Lists
 from distgpu.backend.selection import Neighbours
@@ -25,6 +26,20 @@ def insert(costs: np.ndarray, entries: np.ndarray, cost: float, other: int) -> i
             entries[np.uintp(later)] = entries[np.uintp(later - 1)]
     costs[place], entries[place] = cost, entry
     return place
+
+
+@borrowing(forceinline=True)
+def offer(
+    costs: np.ndarray, entries: np.ndarray, pairing: Pairing, row: int, other: int
+) -> tuple[int, bool]:
+    """Measure a pair and `insert` it, unless a quick bound rules it out.
+
+    Returns its place, and False for a cost that is not finite, as none is that a NaN reaches.
+    """
+    if cost_span(pairing, row, other)[0] > costs[-1]:
+        return len(costs), True
+    cost = pair_cost(pairing, row, other)
+    return insert(costs, entries, cost, other), np.isfinite(cost)
 
 
 @borrowing

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from distgpu.backend.cpu.costs import Pairing, cost_span, pair_cost
+from distgpu.backend.cpu.costs import Pairing
 from distgpu.backend.cpu.device import blocks, borrowing, side_by_side
 from distgpu.backend.cpu.finite import require_finite
-from distgpu.backend.cpu.merge_lists import insert, merge_lists
+from distgpu.backend.cpu.merge_lists import merge_lists, offer
 from distgpu.backend.inverted import Inverted
-from distgpu.backend.lists import EMPTY, Lists
+from distgpu.backend.lists import Lists
 from distgpu.backend.metrics import Metric
-from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Rows
 from distgpu.backend.selection import Neighbours
 
@@ -23,30 +22,12 @@ def pays(rows: Rows, k: int) -> bool:
     return len(rows.values) <= MOST_QUERIES and k <= MOST_NEIGHBOURS
 
 
-def _no_best(count: int, k: int, precision: Precision) -> Lists:
-    return Lists(np.full((count, k), np.inf, precision.dtype), np.full((count, k), EMPTY))
-
-
-def _neighbours(best: Lists) -> Neighbours:
-    return Neighbours(best.costs, np.where(best.entries == EMPTY, -1, best.entries >> 1))
-
-
-@borrowing(forceinline=True)
-def _offer(best: Lists, pairing: Pairing, row: int, other: int) -> bool:
-    """Returns False if the cost is not finite, as none is that a NaN or an infinity reaches."""
-    if cost_span(pairing, row, other)[0] > best.costs[row, -1]:
-        return True
-    cost = pair_cost(pairing, row, other)
-    insert(best.costs[row], best.entries[row], cost, other)
-    return np.isfinite(cost)
-
-
 @borrowing
 def _scan(best: Lists, pairing: Pairing, start: int, stop: int) -> bool:
     is_finite = True
     for other in range(start, stop):
         for row in range(len(pairing.x)):
-            is_finite &= _offer(best, pairing, row, other)
+            is_finite &= offer(best.costs[row], best.entries[row], pairing, row, other)[1]
     return is_finite
 
 
@@ -54,15 +35,15 @@ def top_k(rows: Rows, others: Rows, k: int, metric: Metric) -> Neighbours:
     count, (length, width) = len(rows.values), others.values.shape
 
     def scan(start: int, stop: int) -> Neighbours:
-        own = _no_best(count, k, rows.precision)
+        own = Lists.empty(np, (count, k), rows.precision.dtype)
         if not _scan(own, Pairing.of(rows, others, metric), start, stop):
             require_finite(rows, others.take(slice(start, stop)))
-        return _neighbours(own)
+        return own.neighbours(np)
 
-    best = _no_best(count, k, rows.precision)
+    best = Lists.empty(np, (count, k), rows.precision.dtype)
     for found in side_by_side(scan, blocks(length, width, least=64 * k)):
         merge_lists(best, np.arange(count), found)
-    return _neighbours(best)
+    return best.neighbours(np)
 
 
 def pays_in_lists(lists: Inverted, probes: np.ndarray, k: int) -> bool:
@@ -82,7 +63,7 @@ def _scan_lists(
         for label in probes[row]:
             for other in range(edges[label], edges[label + 1]):
                 if allowed is None or allowed[other]:
-                    _offer(best, pairing, row, other)
+                    offer(best.costs[row], best.entries[row], pairing, row, other)
 
 
 def in_lists(
@@ -92,9 +73,11 @@ def in_lists(
 
     def scan(start: int, stop: int) -> Neighbours:
         sides = Rows(queries[start:stop], precision), Rows(lists.codes, precision)
-        best, pairing = _no_best(stop - start, k, precision), Pairing.of(*sides, metric)
-        _scan_lists(best, pairing, probes[start:stop], lists.edges, lists.allowed)
-        return _neighbours(best)
+        best = Lists.empty(np, (stop - start, k), precision.dtype)
+        _scan_lists(
+            best, Pairing.of(*sides, metric), probes[start:stop], lists.edges, lists.allowed
+        )
+        return best.neighbours(np)
 
     work = width * probes.shape[1] * len(lists.codes) // len(lists.edges)
     return Neighbours.stacked(np, side_by_side(scan, blocks(count, work // 8 + 1)))

@@ -7,7 +7,7 @@ from operator import add
 import numpy as np
 
 from distgpu.backend.arrays import to_host
-from distgpu.backend.lists import EMPTY, Lists
+from distgpu.backend.lists import Lists
 from distgpu.backend.metrics import Metric
 from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Array, Backend, Rows, pulse
@@ -15,7 +15,7 @@ from distgpu.backend.selection import Neighbours
 from distgpu.index.graph.layers import FOLD, Layers, Summit
 from distgpu.index.graph.space import ENTRY_BYTES
 from distgpu.neighbors.book import searching_bytes
-from distgpu.neighbors.lists import listed, pair_costs
+from distgpu.neighbors.lists import pair_costs
 from distgpu.runtime.peers import Peers
 from distgpu.runtime.shelves import Shelf, runs
 
@@ -56,7 +56,7 @@ class Walker:
         if self.whole:
             links = self.layers.as_links(self.summit)
             beams = backend.beam_search(x, self.whole, links, width, probes, self.metric)
-            return listed(backend.xp, *beams)
+            return beams.neighbours(backend.xp)
         starts = backend.xp.full((len(queries), 1), self.summit.entry)
         for level in range(self.summit.top, 0, -1):
             starts = self._on_level(x, starts, level, 1, 1).ids
@@ -71,7 +71,7 @@ class Walker:
     def _on_level(self, x: Rows, starts: Array, level: int, width: int, probes: int) -> Neighbours:
         """All the queries take their turns in step. An entry is new until it has had its own."""
         xp, shape = self.backend.xp, (len(starts), width)
-        beams = Lists(xp.full(shape, np.inf, self.precision.dtype), xp.full(shape, EMPTY))
+        beams = Lists.empty(xp, shape, self.precision.dtype)
         asking, offered = xp.arange(len(starts)), starts
         while len(asking):
             pulse.get()()
@@ -82,7 +82,7 @@ class Walker:
                 turns = asking, is_waiting[asking].argmax(axis=1)
                 beams.entries[turns] -= 1
                 offered = self._links_of(beams.entries[turns] >> 1, level).astype(np.int64)
-        return listed(xp, *beams)
+        return beams.neighbours(xp)
 
     def _links_of(self, rows: Array, level: int) -> Array:
         links, upper, _, places = self.layers
