@@ -41,7 +41,7 @@ def on_loopback(text, folder, request):
     for address in re.findall(r"\w+://[\w.:-]*", text):
         assert address in (SCHEDULER, BUCKET), f"no server stands in for {address}"
     if SCHEDULER in text:
-        text = text.replace(SCHEDULER, request.getfixturevalue("cluster").scheduler_address)
+        text = text.replace(SCHEDULER, request.getfixturevalue("scheduler_address"))
     if BUCKET in text:
         url = request.getfixturevalue("bucket")
         fsspec.filesystem("s3").put(str(folder / "products"), f"{url}/products", recursive=True)
