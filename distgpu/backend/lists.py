@@ -27,7 +27,7 @@ class Lists(NamedTuple):
 
     @classmethod
     def empty(cls, xp: ModuleType, shape: tuple[int, int], dtype: np.dtype) -> Self:
-        return cls(xp.full(shape, np.inf, dtype), xp.full(shape, EMPTY))
+        return cls(xp.full(shape, np.inf, dtype), xp.full(shape, EMPTY, np.int64))
 
     def neighbours(self, xp: ModuleType) -> Neighbours:
         """A short list ends in -1."""

@@ -5,7 +5,6 @@ rows is kept: a row that comes again is in the beam already, or is turned away a
 """
 
 import cupy as cp
-import numpy as np
 import triton
 import triton.language as tl
 
@@ -14,7 +13,7 @@ from distgpu.backend.gpu.merge_lists import CHUNK, _insert, _places_in
 from distgpu.backend.gpu.prune import costs_between
 from distgpu.backend.gpu.rows import form_of
 from distgpu.backend.links import Links
-from distgpu.backend.lists import EMPTY, Lists
+from distgpu.backend.lists import Lists
 from distgpu.backend.metrics import Metric
 from distgpu.backend.protocol import Rows
 
@@ -81,7 +80,7 @@ def beam_search(
     queries: Rows, rows: Rows, links: Links, width: int, probes: int, metric: Metric
 ) -> Lists:
     shape, form = (len(queries.values), width), form_of(rows)
-    beams = Lists(cp.full(shape, np.inf, rows.precision.dtype), cp.full(shape, EMPTY, np.int64))
+    beams = Lists.empty(cp, shape, rows.precision.dtype)
     _beam_search(
         shape[0],
         *(*beams, queries.values, queries.units, rows.values, rows.units, *links),
