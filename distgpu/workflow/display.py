@@ -43,12 +43,18 @@ def progress_bar(console: Console, name: str) -> Iterator[Listener]:
 @contextmanager
 def progress_lines(name: str, clock: Callable[[], float] = time.monotonic) -> Iterator[Listener]:
     last_line = clock()
+    milestone: Event | None = None
 
     def show(event: Event) -> None:
-        nonlocal last_line
-        if _is_milestone(event) or clock() - last_line >= SECONDS_BETWEEN_LINES:
-            last_line = clock()
-            print(_describe(name, event), file=sys.stderr)
+        nonlocal last_line, milestone
+        if _is_milestone(event):
+            if isinstance(event, Placed) and event == milestone:  # A step may run several jobs.
+                return
+            milestone = event
+        elif clock() - last_line < SECONDS_BETWEEN_LINES:
+            return
+        last_line = clock()
+        print(_describe(name, event), file=sys.stderr)
 
     yield show
 

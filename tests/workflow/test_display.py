@@ -39,6 +39,19 @@ def test_plain_lines_are_spaced_out(capsys):
     ]
 
 
+def test_a_place_is_named_again_only_if_it_changes_or_after_a_setback(capsys):
+    one, two = Placed("1 worker"), Placed("2 workers")
+    with progress_lines("a", clock=lambda: 0) as show:
+        for event in one, Advanced("rounds"), one, two, SetBack("it was full"), two:
+            show(event)
+    assert capsys.readouterr().err.splitlines() == [
+        "a: running on 1 worker",
+        "a: running on 2 workers",
+        "a: going on from the last snapshot, because it was full",
+        "a: running on 2 workers",
+    ]
+
+
 def test_the_bar_shows_text_as_it_is():
     screen = io.StringIO()
     console = Console(file=screen, force_terminal=True, width=100, _environ={"TERM": "xterm"})
