@@ -232,6 +232,15 @@ def test_batches_are_kept_only_for_refining_and_while_there_is_room(monkeypatch)
     small_pq().fit(X[:500]).add(X[500:900]).search(QUERIES, 1, refine=2)
 
 
+def test_products_that_overflow_give_the_same_answers_in_any_batch(backend):
+    rows = np.random.default_rng(0).standard_normal((2000, 37)).astype(np.float32) * 9e18
+    index = IVFFlat(2, "inner_product", max_iter=2).fit(rows)
+    one_by_one = [index.search(query[None], 10, 2) for query in rows[:50]]
+    assert_same_arrays(
+        index.search(rows[:50], 10, 2), [*map(np.vstack, zip(*one_by_one, strict=True))]
+    )
+
+
 def test_asking_for_more_than_there_is_makes_no_smaller_batches():
     index = small_pq().fit(X[:100])
     all_there_is, more = index.search_options(5, 12, 20), index.search_options(5, 10**12, 10**12)

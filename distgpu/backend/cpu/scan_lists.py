@@ -70,8 +70,9 @@ def _square_bounds(
 def _product_bounds(queries: np.ndarray, vectors: np.ndarray, doubt: float) -> np.ndarray:
     """Lower bounds on negated products."""
     with np.errstate(all="ignore"):
-        sizes = np.outer(abs(queries).sum(axis=1) * doubt, abs(vectors).max(axis=1))
-        return -(queries @ vectors.T) - sizes
+        # Where the reference's sum could overflow, so does this.
+        sizes = np.outer(abs(queries).sum(axis=1), abs(vectors).max(axis=1))
+        return -(queries @ vectors.T) - sizes * doubt
 
 
 def _bound_all(
