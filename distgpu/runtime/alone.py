@@ -4,7 +4,7 @@ import gc
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -13,18 +13,17 @@ import numpy as np
 from distgpu.backend.protocol import Array, Backend
 from distgpu.backend.select import get_backend, resolve_backend
 from distgpu.runtime.columns import RowFunction
-from distgpu.runtime.heap import reusing_freed_memory
 from distgpu.runtime.job import DamagedError, Job, OutgrownError
 from distgpu.runtime.keeper import JobKeeper
 from distgpu.runtime.memory import Plan
 from distgpu.runtime.peers import Peers
 from distgpu.runtime.progress import listening
-from distgpu.runtime.room import can_keep_freed_memory, plan_here
+from distgpu.runtime.room import plan_here
 from distgpu.runtime.settings import JobSettings
 from distgpu.runtime.shard import Shard
 from distgpu.runtime.snapshots import Keeper
 from distgpu.runtime.table import Algorithm, Table
-from distgpu.runtime.threads import assigned, current_worker, worker_threads
+from distgpu.runtime.threads import assigned, worker_threads
 
 OUT_OF_MEMORY = "a device ran out of memory"
 
@@ -50,10 +49,10 @@ def attempt(
     shard: Shard, n_rows: int, peers: Peers, keeper: Keeper, algorithm: Algorithm, *args: Any
 ) -> Outcome:
     """Run an algorithm once, and free its rows."""
-    worker = current_worker()
-    is_roomy = worker and can_keep_freed_memory(shard.plan, _name_of(shard.backend), worker)
-    with reusing_freed_memory() if is_roomy else nullcontext(), closing(shard):
+    try:
         value, columns = algorithm(Table(shard, n_rows, peers, keeper, _run_aside), *args)
+    finally:
+        shard.close()
     if columns is None:
         return Outcome(value)
     return Outcome(
@@ -66,13 +65,9 @@ def attempt(
     )
 
 
-def _name_of(backend: Backend) -> str:
-    return "cpu" if backend.xp is np else "gpu"
-
-
 def _run_aside(job: Job, backend: Backend, room: int, algorithm: Algorithm, *args: Any) -> Any:
     """Run a job inside another, in the room that the outer plan has left, and return its value."""
-    name = _name_of(backend)
+    name = "cpu" if backend.xp is np else "gpu"
     with listening(None):
         return run_alone(job, name, math.inf, JobKeeper(job), algorithm, *args, ceiling=room).value
 

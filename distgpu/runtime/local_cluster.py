@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import dask.config
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
 
@@ -35,7 +36,9 @@ def local_cluster(workers: int | None = None) -> LocalCluster:
     if resolve_backend(backend_setting()) == "cpu":
         workers = workers or 1
         threads = max(1, CPU_COUNT // workers)
-        return LocalCluster(n_workers=workers, threads_per_worker=threads, **options)
+        # With this setting glibc maps each temporary array anew, which can halve a job's speed.
+        with dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}):
+            return LocalCluster(n_workers=workers, threads_per_worker=threads, **options)
     if (workers or 1) > count_gpus():
         raise DeviceError(
             f"{workers or 1} GPU worker(s) were asked for, and this machine has {count_gpus()} "

@@ -9,7 +9,6 @@ from distgpu.backend.arrays import reader_count
 from distgpu.backend.protocol import cpu_threads
 from distgpu.backend.select import get_backend
 from distgpu.runtime.disk import free_disk
-from distgpu.runtime.heap import KEPT_BYTES
 from distgpu.runtime.inputs import Home
 from distgpu.runtime.job import Job, Tier
 from distgpu.runtime.memory import Demand, Device, Plan, Room, make_plan
@@ -37,13 +36,6 @@ def host_room(worker: Any = None) -> float:
         # A worker that is already that full still has room for a small job.
         return min(room, max(limit * WORKER_SHARE - own, (limit * FATAL_SHARE - own) / 4))
     return room
-
-
-def can_keep_freed_memory(plan: Plan, backend: str, worker: Any) -> bool:
-    """Whether a worker has room for its threads' heaps, and for gaps as large as the job itself."""
-    planned = plan.host_bytes + plan.device_bytes * (backend == "cpu")
-    heaps = (1 + worker.state.nthreads + plan.readers) * KEPT_BYTES
-    return 2 * planned + heaps <= host_room(worker)
 
 
 def machine_room(backend: str) -> Room:

@@ -44,12 +44,18 @@ def end(process):
     process.join()
 
 
-def _child(environment, function, *args):
-    def follow_parent():
+def follow_parent():
+    """End this process once its parent has ended."""
+
+    def wait():
         multiprocessing.parent_process().join()
         os._exit(1)
 
-    threading.Thread(target=follow_parent, daemon=True).start()
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _child(environment, function, *args):
+    follow_parent()
     os.environ.clear()
     os.environ.update(environment)
     logging.disable(logging.CRITICAL)

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import distgpu
+from tests.faults.fleet import follow_parent
 from tests.formats.writers import WRITERS, upload
 
 UNCOUNTED = 64 << 10
@@ -28,6 +29,7 @@ def traced_process():
 
 def start_tracing():
     """Once this module is imported, which is slow under a trace."""
+    follow_parent()
     tracemalloc.start()
 
 

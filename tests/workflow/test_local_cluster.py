@@ -1,4 +1,8 @@
+import os
+
+import dask.config
 import psutil
+import pytest
 from distributed import Client
 
 from distgpu.runtime.local_cluster import LOOPBACK, ClusterChoice
@@ -25,6 +29,16 @@ def test_a_cluster_that_we_start_listens_on_loopback_only_and_is_closed_after():
     assert {address.port for address in found} >= expected_ports
     assert {address.ip for address in found} == {LOOPBACK}
     assert not worker.is_running()
+
+
+@pytest.mark.parametrize("threshold", [None, "4096"])
+def test_its_cpu_workers_trim_their_heaps_only_as_the_user_says(threshold, monkeypatch):
+    name = "MALLOC_TRIM_THRESHOLD_"
+    monkeypatch.delenv(name, raising=False)  # A nanny leaves it in its parent's environment.
+    if threshold:
+        monkeypatch.setenv(name, threshold)
+    with dask.config.set({"distgpu.backend": "cpu"}), ClusterChoice(workers=1).connect():
+        assert Client.current().submit(os.getenv, name).result() == threshold
 
 
 def _ports(server):
