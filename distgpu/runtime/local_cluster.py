@@ -13,13 +13,17 @@ from typing import Self
 import dask.config
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
+from distributed.system import MEMORY_LIMIT
 
 from distgpu.backend.select import DeviceError, count_gpus, resolve_backend
 from distgpu.runtime.connecting import connect_client
 from distgpu.runtime.settings import backend_setting
 
 LOOPBACK = "127.0.0.1"
-
+AMPLE_BYTES = 2 << 30
+"""With so much memory for each core, what glibc keeps after `free` is within a worker's margin."""
+_NO_TRIMMING = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
+"""Under Dask's threshold glibc maps each temporary array anew, which can halve a job's speed."""
 _ADDRESS = re.compile(r"([a-z-]+://)?[\w.:%/\[\]-]+")
 
 
@@ -36,8 +40,7 @@ def local_cluster(workers: int | None = None) -> LocalCluster:
     if resolve_backend(backend_setting()) == "cpu":
         workers = workers or 1
         threads = max(1, CPU_COUNT // workers)
-        # With this setting glibc maps each temporary array anew, which can halve a job's speed.
-        with dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}):
+        with dask.config.set(_NO_TRIMMING if MEMORY_LIMIT >= AMPLE_BYTES * CPU_COUNT else {}):
             return LocalCluster(n_workers=workers, threads_per_worker=threads, **options)
     if (workers or 1) > count_gpus():
         raise DeviceError(

@@ -3,6 +3,7 @@ import os
 import dask.config
 import psutil
 import pytest
+from dask.system import CPU_COUNT
 from distributed import Client
 
 from distgpu.runtime.local_cluster import LOOPBACK, ClusterChoice
@@ -31,14 +32,20 @@ def test_a_cluster_that_we_start_listens_on_loopback_only_and_is_closed_after():
     assert not worker.is_running()
 
 
-@pytest.mark.parametrize("threshold", [None, "4096"])
-def test_its_cpu_workers_trim_their_heaps_only_as_the_user_says(threshold, monkeypatch):
+@pytest.mark.parametrize(
+    ("core_bytes", "given", "expected"),
+    [(2 << 30, None, None), (2 << 30, "4096", "4096"), (1 << 30, None, "65536")],
+)
+def test_its_cpu_workers_trim_their_heaps_if_tight_or_told(
+    monkeypatch, core_bytes, given, expected
+):
     name = "MALLOC_TRIM_THRESHOLD_"
+    monkeypatch.setattr("distgpu.runtime.local_cluster.MEMORY_LIMIT", core_bytes * CPU_COUNT)
     monkeypatch.delenv(name, raising=False)  # A nanny leaves it in its parent's environment.
-    if threshold:
-        monkeypatch.setenv(name, threshold)
+    if given:
+        monkeypatch.setenv(name, given)
     with dask.config.set({"distgpu.backend": "cpu"}), ClusterChoice(workers=1).connect():
-        assert Client.current().submit(os.getenv, name).result() == threshold
+        assert Client.current().submit(os.getenv, name).result() == expected
 
 
 def _ports(server):
