@@ -1,6 +1,6 @@
 """Write arrays to a saved result, from this process or by the workers, and open them again."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -43,9 +43,14 @@ def stored_rows(saved: "SavedResult", name: str) -> Any:
 
 def reopened(saved: "SavedResult", arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are Dask arrays, as read from the result to which they were just written."""
+    return _read_back(saved, [name for name, array in arrays.items() if is_dask(array)])
+
+
+def _read_back(saved: "SavedResult", names: Iterable[str]) -> dict[str, Any]:
+    """Empty if another save is replacing the result already."""
     try:
-        return {name: stored_rows(saved, name) for name, array in arrays.items() if is_dask(array)}
-    except (ValueError, FileNotFoundError):  # Another save is replacing it already.
+        return {name: stored_rows(saved, name) for name in names}
+    except (ValueError, FileNotFoundError):
         return {}
 
 
@@ -81,10 +86,7 @@ def save_arrays(
 ) -> tuple[Any, ...]:
     """Save arrays, and return Dask arrays that read them from `target`."""
     saved = Saving(target, None, kind, parameters).write({}, arrays)
-    try:
-        return tuple(stored_rows(saved, name) for name in arrays)
-    except (ValueError, FileNotFoundError):  # Another run is replacing it already.
-        return tuple(arrays.values())
+    return tuple((_read_back(saved, arrays) or arrays).values())
 
 
 def _aligned(array: Any, stored_rows: int, *across: int) -> Any:

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from distgpu.backend.arrays import pieces_of
 from distgpu.backend.protocol import Array, Backend, pulse
 from distgpu.backend.select import backend_holding
 from distgpu.runtime.block import Block
@@ -143,8 +144,8 @@ def _digest_of(source: Input, position: int) -> int:
     if isinstance(source.data, Dataset):
         pieces = source.data.pieces()
     else:
-        step = source.reading().piece_rows or 1
-        pieces = [range(row, row + step) for row in range(0, source.shape[0], step)]
+        spans = pieces_of(0, source.shape[0], width * source.dtype.itemsize)
+        pieces = [range(*span) for span in spans]
     for piece in pieces:
         pulse.get()()
         values = (part := source.part(piece)).in_memory()

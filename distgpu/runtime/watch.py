@@ -171,7 +171,7 @@ class Watch:
         for _ in range(math.ceil(self.timeout / TICK_SECONDS)):
             is_answered = wait([call], TICK_SECONDS).done
             self._require_client()
-            if is_answered and (error_of(call)):
+            if is_answered and error_of(call):
                 raise self._lost("the connection closed")
             if is_answered:
                 return call.result()

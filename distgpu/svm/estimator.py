@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
-from distgpu.backend.arrays import to_host
+from distgpu.backend.arrays import placeholder, to_host
 from distgpu.backend.metrics import GRAM_KERNELS
 from distgpu.backend.precision import precision_for
 from distgpu.backend.select import get_backend
@@ -240,8 +240,8 @@ class SVC(ClassifierMixin, Fitted):
         model.n_support_[: len(names)] = 1 if self.kernel == "linear" else classes.sizes
         n_vectors = int(model.n_support_.sum())
         real = precision_for(rows.dtype).dtype
-        model.support_vectors_ = np.broadcast_to(np.zeros((), real), (n_vectors, rows.shape[1]))
-        model.dual_coef_ = np.broadcast_to(0.0, (count - 1, n_vectors))
+        model.support_vectors_ = placeholder((n_vectors, rows.shape[1]), real)
+        model.dual_coef_ = placeholder((count - 1, n_vectors), float)
         model.intercept_, model.gamma_ = np.zeros(math.comb(count, 2)), 1.0
         model._fitted_parameters, model.n_features_in_ = self.get_params(deep=False), rows.shape[1]
         return model

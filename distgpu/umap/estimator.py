@@ -247,10 +247,8 @@ class UMAP(TransformerMixin, Learnt):
         return self._layout_job(given.planned_neighbours(k), y)
 
     def _layout_job(self, lists: Neighbours, y: Any) -> Job:
-        n_rows, is_continuous = (
-            len(lists.ids),
-            y is not None and self.target_metric != "categorical",
-        )
+        n_rows = len(lists.ids)
+        is_continuous = y is not None and self.target_metric != "categorical"
         n_epochs = epochs_for(self.get_params(deep=False), n_rows)
         target_k = self._target_others(n_rows) * is_continuous
         return jobs.layout_job(lists, target_k, int(self.n_components), n_epochs)

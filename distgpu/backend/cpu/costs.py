@@ -7,7 +7,13 @@ import numpy as np
 from distgpu.backend.cpu.device import borrowing, frozen
 from distgpu.backend.cpu.reference import new_lanes, sum_pair
 from distgpu.backend.metrics import Metric
+from distgpu.backend.precision import Precision
 from distgpu.backend.protocol import Rows
+
+
+def plain_doubt(width: int, precision: Precision) -> float:
+    """The most by which a plain sum and the reference differ, as a share of the terms' sizes."""
+    return (width + 16) * float(np.finfo(precision.dtype).eps) + precision.error
 
 
 class Pairing(NamedTuple):
@@ -22,7 +28,6 @@ class Pairing(NamedTuple):
     product: bool
     root: bool
     doubt: float
-    """The most by which a plain sum and the reference differ, as a share of the terms' sizes."""
     factor: np.floating
     tiny: np.floating
     largest: np.floating
@@ -33,7 +38,7 @@ class Pairing(NamedTuple):
         precision, none = y.precision, np.empty((0, 2), y.precision.dtype)
         x_units, y_units = (none if side.units is None else side.units for side in (x, y))
         arrays = frozen(x.values), frozen(y.values), x_units, y_units, new_lanes(y)
-        doubt = (y.values.shape[1] + 16) * float(np.finfo(precision.dtype).eps) + precision.error
+        doubt = plain_doubt(y.values.shape[1], precision)
         reals = metric.factor, precision.tiny, precision.largest, precision.boost
         return cls(*arrays, metric.product, metric.root, doubt, *map(precision.dtype.type, reals))
 

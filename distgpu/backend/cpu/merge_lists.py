@@ -50,9 +50,9 @@ def _merge(
     offered: np.ndarray,
     ids: np.ndarray,
 ) -> None:
-    for offer, row in enumerate(targets):
+    for number, row in enumerate(targets):
         for column in range(ids.shape[1]):
-            insert(costs[row], entries[row], offered[offer, column], np.int64(ids[offer, column]))
+            insert(costs[row], entries[row], offered[number, column], np.int64(ids[number, column]))
 
 
 def merge_lists(lists: Lists, targets: np.ndarray, offers: Neighbours) -> None:

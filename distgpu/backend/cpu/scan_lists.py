@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from distgpu.backend.cpu import scan_search
+from distgpu.backend.cpu.costs import plain_doubt
 from distgpu.backend.cpu.device import BLOCK_VALUES, blocks, borrowing, compiled, side_by_side
 from distgpu.backend.cpu.least import least
 from distgpu.backend.cpu.reference import reference
@@ -90,8 +91,7 @@ def _bound_all(
     places = asking * out.shape[1] + starts[asking, ranks]
     step, ends = max(1, min(TILE_VALUES // queries.shape[1], 512)), [*firsts.tolist(), len(order)]
 
-    real, width = queries.dtype.type, queries.shape[1]
-    doubt = (width + 16) * 2 * float(np.finfo(real).eps) + 2 * decoder.precision.error
+    real, doubt = queries.dtype.type, 2 * plain_doubt(queries.shape[1], decoder.precision)
 
     def bound_tile(label: int, own: slice, pairs: slice) -> np.ndarray:
         vectors = decoded(decoder, lists.codes[own], np.full(own.stop - own.start, label))
