@@ -149,7 +149,8 @@ def _digest_of(source: Input, position: int) -> int:
     for piece in pieces:
         pulse.get()()
         values = (part := source.part(piece)).in_memory()
-        total += backend_holding(values).digest(values, position + part.first_row * width)
+        backend, first = backend_holding(values), position + part.first_row * width
+        total += backend.digest(backend.xp.ascontiguousarray(values), first)
     return total
 
 
