@@ -28,7 +28,7 @@ def small_pieces_and_no_allowances(monkeypatch):
 def is_within_overhead(source, most_kept=np.inf):
     """It may try again, since a first read imports, and every thread is traced."""
     bounds = source.overhead + UNCOUNTED, most_kept
-    return any(np.less_equal(measure(source), bounds).all() for _ in range(30))
+    return any(np.less_equal(measure(source), bounds).all() for _ in range(3))
 
 
 def measure(source):
